@@ -1,0 +1,73 @@
+"""Tabular inverse reinforcement learning in JAX.
+
+Names load on first use, so `import jaxirl` is instant and changes no global setting.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from jaxirl import baseline, envs, kernels, plot, theory
+    from jaxirl.drivers.cross_validation import cross_validate
+    from jaxirl.drivers.explorer import Explorer
+    from jaxirl.drivers.exploring import explore
+    from jaxirl.drivers.fitting import fit
+    from jaxirl.drivers.planning import evaluate, occupancy, solve
+    from jaxirl.drivers.reuse import score, transfer
+    from jaxirl.drivers.sweeping import sweep
+    from jaxirl.errors import InputError
+    from jaxirl.exploration.strategies import AceIRL
+    from jaxirl.files.results import load, save
+    from jaxirl.irl.cloning import Cloning
+    from jaxirl.irl.lp import LP
+    from jaxirl.irl.maxent import MaxEnt
+    from jaxirl.irl.priors import Prior
+    from jaxirl.irl.rewards import RewardFunction
+    from jaxirl.model.demonstrations import Demonstrations
+    from jaxirl.model.dynamics import Dynamics
+    from jaxirl.model.mdp import MDP
+
+_SUBMODULES = ("baseline", "envs", "kernels", "plot", "theory")
+_HOMES = {
+    "AceIRL": "exploration.strategies",
+    "Cloning": "irl.cloning",
+    "Demonstrations": "model.demonstrations",
+    "Dynamics": "model.dynamics",
+    "Explorer": "drivers.explorer",
+    "InputError": "errors",
+    "LP": "irl.lp",
+    "MDP": "model.mdp",
+    "MaxEnt": "irl.maxent",
+    "Prior": "irl.priors",
+    "RewardFunction": "irl.rewards",
+    "cross_validate": "drivers.cross_validation",
+    "evaluate": "drivers.planning",
+    "explore": "drivers.exploring",
+    "fit": "drivers.fitting",
+    "load": "files.results",
+    "occupancy": "drivers.planning",
+    "save": "files.results",
+    "score": "drivers.reuse",
+    "solve": "drivers.planning",
+    "sweep": "drivers.sweeping",
+    "transfer": "drivers.reuse",
+}
+__all__ = [
+    "LP", "MDP", "AceIRL", "Cloning", "Demonstrations", "Dynamics", "Explorer", "InputError", "MaxEnt", "Prior",
+    "RewardFunction", "baseline", "cross_validate", "envs", "evaluate", "explore", "fit", "kernels", "load",
+    "occupancy", "plot", "save", "score", "solve", "sweep", "theory", "transfer",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"jaxirl.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"jaxirl.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'jaxirl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,88 @@
+"""MaxEnt-IRL in NumPy, with gradients derived by hand."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import minimize
+
+from jaxirl.baseline.planning import Floats, ahead, chain, discounted_sum, flat, greedy, pairs, soft_values, softmax
+
+
+def maxent(
+    transitions: Any, counts: Floats, discount: float, features: Any = None, prior: float | None = 10.0
+) -> tuple[Floats, Floats, float]:
+    """The weights, the policy and the log-posterior under a Gaussian prior, by L-BFGS. `counts` is `[S, A]`."""
+    units = np.ones(len(counts)) if features is None else np.abs(features).reshape(-1, features.shape[-1]).max(0)
+    units = np.where(units > 0, units, 1)
+    scaled = None if features is None else features / units
+    precision = 0.0 if prior is None else prior**-2.0
+    # The log-likelihood is <counts, r> + <surplus, V>.
+    surplus = discount * (flat(transitions).T @ counts.ravel()) - counts.sum(1)
+    value, policy = np.zeros(len(counts)), counts
+
+    def loss(weights: Floats) -> tuple[float, Floats]:
+        nonlocal value, policy
+        reward = weights if scaled is None else scaled @ weights
+        value, policy = soft_values(transitions, reward, discount, guess=value)
+        slope = counts + discounted_sum(chain(transitions, policy).T, discount, surplus)[:, None] * policy
+        slope = slope if reward.ndim == 2 else slope.sum(1)
+        slope = slope if scaled is None else np.tensordot(slope, scaled, slope.ndim)
+        likelihood = (counts * pairs(reward)).sum() + surplus @ value
+        return precision * weights @ weights / 2 - likelihood, precision * weights - slope
+
+    result = minimize(loss, np.zeros(len(units)), jac=True, method="L-BFGS-B", options={"maxiter": 10_000})
+    objective = -loss(result.x)[0]
+    return result.x / units, policy, objective
+
+
+def cross_validate(
+    transitions: Any,
+    folds: Sequence[Floats],
+    discounts: Sequence[float],
+    features: Any = None,
+    prior: float | None = 10.0,
+) -> Floats:
+    """Each discount's held-out log-likelihood, given each fold's counts."""
+    total = np.sum(folds, axis=0)
+
+    def held_out(counts: Floats, discount: float) -> float:
+        policy = maxent(transitions, total - counts, discount, features, prior)[1]
+        return float(counts[counts > 0] @ np.log(policy[counts > 0]))
+
+    return np.array([sum(held_out(counts, discount) for counts in folds) for discount in discounts])
+
+
+def maxent_paper(
+    transitions: Any, walks: Any, first_weights: Floats, features: Any = None, steps: int = 200, rate: float = 0.01
+) -> tuple[Floats, Floats]:
+    """Algorithm 2 on `walks[N, T]` of states, from each row of `first_weights`. Returns the reward and the policy."""
+    matrix, (n_walks, horizon) = flat(transitions), walks.shape
+    n_states, backwards = matrix.shape[1], matrix.T
+    seen = np.bincount(walks.ravel(), minlength=n_states) / n_walks
+    start = np.bincount(walks[:, 0], minlength=n_states) / n_walks
+
+    def lookahead(reward: Floats) -> Floats:
+        q = ahead(matrix, reward)
+        for _ in range(horizon):
+            q = ahead(matrix, reward + q.max(1))
+        return q
+
+    def gradient(reward: Floats) -> Floats:
+        policy = softmax(lookahead(reward))[1]
+        moves = None if sparse.issparse(matrix) else chain(transitions, policy)
+        states, gap = start, seen - start
+        for _ in range(horizon - 1):
+            states = backwards @ (states[:, None] * policy).ravel() if moves is None else states @ moves
+            gap = gap - states
+        return gap if features is None else gap @ features
+
+    finals = []
+    for weights in first_weights:
+        for _ in range(steps):
+            slope = gradient(weights if features is None else features @ weights)
+            weights = weights + rate * slope
+        finals.append((np.abs(slope).sum(), weights if features is None else features @ weights))
+    reward = min(finals, key=lambda final: final[0])[1]
+    return reward, greedy(lookahead(reward), 1e-12)

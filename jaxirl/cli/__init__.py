@@ -1,0 +1,28 @@
+"""The command line. Commands import JAX only when they run, so `--help` answers at once."""
+
+import sys
+
+import typer
+
+from jaxirl.cli import benchmark, explore, fit, reproduce, sweep
+
+app = typer.Typer(
+    help="Tabular inverse reinforcement learning in JAX.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (sweep.sweep, fit.fit, fit.example, explore.explore, reproduce.reproduce, benchmark.benchmark):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except (ValueError, OSError, MemoryError) as error:
+        from jaxirl.errors import InputError
+
+        if isinstance(error, ValueError) and not isinstance(error, InputError):
+            raise
+        sys.exit(f"error: {error}")

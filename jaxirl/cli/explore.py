@@ -1,0 +1,92 @@
+"""`jaxirl explore`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from jaxirl.cli import common
+from jaxirl.cli.common import option
+
+_ENVS = "double-chain (default), four-paths, four-paths-described, chain, obstacle-grid, random-mdp, or a model file."
+_STRATEGIES = (
+    "aceirl, aceirl-paper, greedy, random, follow-expert (these five by default), uniform, travel, travel-paper,"
+    " reward-free-ucrl or ace-rf."
+)
+
+
+def explore(
+    env: Annotated[list[str] | None, option(_ENVS, "NAME")] = None,
+    strategy: Annotated[list[str] | None, option(_STRATEGIES, "NAME")] = None,
+    seeds: Annotated[int, option("How many runs of each.", "N")] = 50,
+    episodes_per_round: Annotated[int | None, option("[default: the paper's, 50 or 1]", "N")] = None,
+    max_samples: Annotated[int | None, option("The budget. [default: the paper's]", "N")] = None,
+    horizon: Annotated[int | None, option("The length of an episode. [default: the environment's]", "N")] = None,
+    threshold: Annotated[float, option("The regret that counts as success.", "X")] = 0.4,
+    stop: Annotated[bool, option("End each seed at the threshold.", None, "--stop")] = False,
+    epsilon: Annotated[float | None, option("End each seed when the paper's accuracy bound reaches this.", "X")] = None,
+    delta: Annotated[float, option("The chance that the bound may fail.", "X")] = 0.1,
+    ties: Annotated[str, option("even, or random as published.", "NAME")] = "even",
+    expert_error: Annotated[float, option("How often the expert errs.", "X")] = 0.0,
+    out: common.Out = None,
+    overwrite: common.Overwrite = False,
+    device: common.Device = None,
+    precision: common.Precision = "float64",
+    workers: common.Workers = None,
+    scheduler: common.Scheduler = None,
+) -> None:
+    """Compare strategies for exploring an unknown environment while asking an expert."""
+    from jaxirl import envs, plot
+    from jaxirl.drivers.recording import file_digest, recorded
+    from jaxirl.errors import require_choice
+    from jaxirl.experiments import aceirl
+    from jaxirl.exploration.strategies import STRATEGIES
+    from jaxirl.files.models import read_model
+
+    names = list(dict.fromkeys(common.items(env) or ["double-chain"]))
+    strategies = list(
+        dict.fromkeys(common.items(strategy) or ["aceirl", "aceirl-paper", "greedy", "random", "follow-expert"])
+    )
+    models = {name: read_model(name) for name in names if Path(name).suffix}
+    for name in set(names) - set(models):
+        require_choice("environment", name, (*envs.EXPLORATION, *envs.TASKS))
+    for name in strategies:
+        require_choice("strategy", name, STRATEGIES)
+
+    def run(name: str, strategy: str) -> aceirl.Run:
+        episodes, budget = aceirl.PRESETS.get(name, (1, 3_000))
+        return aceirl.Run(
+            name,
+            strategy,
+            episodes if episodes_per_round is None else episodes_per_round,
+            budget if max_samples is None else max_samples,
+            ties,
+        )
+
+    runs = [run(name, strategy) for name in names for strategy in strategies]
+    choices: dict[str, Any] = {
+        "seeds": seeds,
+        "horizon": horizon,
+        "threshold": threshold,
+        "stop": "regret" if stop else None,
+    }
+    choices |= {"epsilon": epsilon, "delta": delta, "expert_error": expert_error}
+    settings = {
+        "kind": "explore",
+        "list of runs": runs,
+        "model": [file_digest(Path(name)) for name in models],
+        "precision": precision,
+    }
+    folder = out or Path("results/explore")
+    with common.runtime_options(device, precision, workers, scheduler) as options:
+        compare = partial(
+            aceirl.compare, runs, models=models, learned=len(names) == 1 or not models, **choices, **options
+        )
+        result = recorded(
+            folder,
+            settings | choices,
+            overwrite,
+            lambda store: aceirl.as_grid(compare(store)),
+            lambda result: {"summary.csv": aceirl.summary(result), "curves.csv": aceirl.curves(result)},
+        )
+    common.show(aceirl.summary(result), f"Samples to regret {threshold:g}, over the seeds that reached it")
+    common.finish(folder, {"regret": partial(plot.regret_curves, result)})

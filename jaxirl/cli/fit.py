@@ -1,0 +1,99 @@
+"""`jaxirl fit` and `jaxirl example`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxirl.cli import common
+from jaxirl.cli.common import option
+
+
+def fit(
+    log: Annotated[Path, typer.Argument(help="A CSV, TSV or Parquet file with a row for each decision.")],
+    model: Annotated[
+        Path | None, option("An .npz file or a transition table. [default: count transitions from the log]", "FILE")
+    ] = None,
+    features: Annotated[
+        Path | None, option("A table keyed by state. [default: the model's, or a weight per state]", "FILE")
+    ] = None,
+    state: Annotated[str | None, option("The column of states.", "COLUMN")] = None,
+    action: Annotated[str | None, option("The column of actions.", "COLUMN")] = None,
+    episode: Annotated[str | None, option("The column of episodes.", "COLUMN")] = None,
+    next_state: Annotated[str | None, option("The column of next states.", "COLUMN")] = None,
+    ended: Annotated[
+        str | None, option("The column that is true where an episode ended, not merely stopped.", "COLUMN")
+    ] = None,
+    step: Annotated[str | None, option("A column that orders each episode's rows.", "COLUMN")] = None,
+    check_steps: Annotated[bool, option("Refuse steps that the model forbids.")] = True,
+    method: Annotated[str, option("maxent, lp, lp-paper or maxent-paper.", "NAME")] = "maxent",
+    discount: common.Discounts = None,
+    horizon: common.Horizons = None,
+    prior: common.Priors = None,
+    folds: Annotated[int | None, option("Folds of whole episodes. [default: 5]", "N")] = None,
+    bootstrap: Annotated[int, option("Resamples of the episodes, for intervals.", "N")] = 200,
+    seed: Annotated[int, option("Draws the folds and the resamples.", "N")] = 0,
+    out: common.Out = None,
+    overwrite: common.Overwrite = False,
+    device: common.Device = None,
+    precision: common.Precision = "float64",
+    workers: common.Workers = None,
+    scheduler: common.Scheduler = None,
+) -> None:
+    """Find what a logged agent wants, how far ahead it looks, and how sure that is."""
+    from jaxirl import plot
+    from jaxirl.drivers import fit_report
+    from jaxirl.drivers.cross_validation import cross_validate
+    from jaxirl.drivers.recording import file_digest, recorded
+    from jaxirl.model.demonstrations import Demonstrations
+
+    columns = {
+        "state": state,
+        "action": action,
+        "episode": episode,
+        "next_state": next_state,
+        "ended": ended,
+        "step": step,
+    }
+    demos = Demonstrations.from_table(log, check_steps=check_steps, **columns)
+    choices = {
+        "discount": common.numbers("discount", discount),
+        "horizon": common.numbers("horizon", horizon, int),
+        "prior": common.items(prior),
+        "folds": folds,
+        "bootstrap": 0 if method == "cloning" else bootstrap,
+        "seed": seed,
+    }
+    files = {
+        name: path and file_digest(path) for name, path in {"log": log, "model": model, "features": features}.items()
+    }
+    settings = {"kind": "fit", "method": method, "precision": precision, **files, **columns, **choices}
+    folder = out or Path("results/fit")
+    with common.runtime_options(device, precision, workers, scheduler) as options:
+        run = partial(cross_validate, model, demos, method, features=features, progress=True, **choices, **options)
+        result = recorded(folder, settings, overwrite, lambda _: run(), fit_report.tables)
+    typer.echo(fit_report.describe(result))
+    if demos.n_episodes == len(demos):
+        typer.echo(
+            "Each row counts as an episode of its own. If rows belong together, name their column with --episode."
+        )
+    drawn = [plot.held_out, plot.policy, plot.reward][: 3 if "reward" in result else 2]
+    common.finish(folder, {draw.__name__: partial(draw, result) for draw in drawn})
+
+
+def example(folder: Annotated[Path, typer.Argument(help="Where to write the files.")] = Path("example")) -> None:
+    """Write a simulated maintenance log, its transition table and its features, to try fit on."""
+    from jaxirl.errors import require
+    from jaxirl.experiments.example import example_tables
+    from jaxirl.files.results import write_csv
+
+    common.use_compilation_cache()
+    tables = {folder / f"{name}.csv": table for name, table in example_tables().items()}
+    for path in tables:
+        require(not path.exists(), f"{path} exists already; name another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, table in tables.items():
+        write_csv(table, path)
+    log, model, features = tables
+    typer.echo(f"Now try: jaxirl fit {log} --model {model} --features {features}")

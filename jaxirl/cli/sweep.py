@@ -1,0 +1,166 @@
+"""`jaxirl sweep`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jaxirl.cli import common
+from jaxirl.cli.common import option
+
+_KEYS = (
+    "task",
+    "model",
+    "method",
+    "environments",
+    "seed",
+    "coverage",
+    "discount",
+    "horizon",
+    "prior",
+    "size",
+    "validate",
+    "out",
+)
+
+
+def sweep(
+    task: Annotated[
+        list[str] | None,
+        option("gridworld-simple (default), gridworld-hard, objectworld-linear or objectworld-nonlinear.", "NAME"),
+    ] = None,
+    model: Annotated[list[Path] | None, option("Your own MDP with its true reward, as a task.", "FILE")] = None,
+    method: Annotated[
+        list[str] | None, option("lp-paper (default), lp, maxent-paper, maxent or cloning.", "NAME")
+    ] = None,
+    environments: Annotated[int | None, option("Environments of each task. [default: 10]", "N")] = None,
+    seed: Annotated[list[str] | None, option("One seed, or a list. [default: 0]", "N")] = None,
+    coverage: Annotated[list[str] | None, option("Shares of the states demonstrated, such as 0.1,0.5.", "LIST")] = None,
+    discount: common.Discounts = None,
+    horizon: common.Horizons = None,
+    prior: common.Priors = None,
+    size: Annotated[int | None, option("The side of a built-in task's grid.", "N")] = None,
+    validate: Annotated[bool | None, option("Run the paper's cross-validation too. [default: validate]")] = None,
+    config: Annotated[Path | None, option("A TOML file with these options as keys. Flags override it.", "FILE")] = None,
+    dry_run: Annotated[bool, option("Only report the cells, memory and time.", None, "--dry-run")] = False,
+    out: common.Out = None,
+    overwrite: common.Overwrite = False,
+    device: common.Device = None,
+    precision: common.Precision = "float64",
+    workers: common.Workers = None,
+    scheduler: common.Scheduler = None,
+) -> None:
+    """Sweep IRL over discounts or horizons, environments and amounts of data. Run it again to resume."""
+    from jaxirl.drivers import sweeping
+
+    seeds = common.numbers("seed", seed, int)
+    flags = {
+        "task": common.items(task),
+        "model": model or None,
+        "method": common.items(method),
+        "environments": environments,
+        "seed": seeds[0] if seeds and len(seeds) == 1 else seeds,
+        "coverage": common.numbers("coverage", coverage),
+        "discount": common.numbers("discount", discount),
+        "horizon": common.numbers("horizon", horizon, int),
+        "prior": common.items(prior),
+        "size": size,
+        "validate": validate,
+        "out": out,
+    }
+    settings = (_read_config(config) if config else {}) | {
+        name: value for name, value in flags.items() if value is not None
+    }
+    models = _as_list(settings.pop("model", []))
+    tasks = {name: name for name in _as_list(settings.pop("task", [] if models else "gridworld-simple"))}
+    for path in models:  # files of one name in different folders are the environments of one task
+        tasks[Path(path).stem] = [*(item for item in models if Path(item).stem == Path(path).stem)]
+    methods, folder = _as_list(settings.pop("method", "lp-paper")), Path(settings.pop("out", "results/sweep"))
+    with common.runtime_options(device, precision, workers, scheduler) as options:
+        grid = sweeping.sweep(tasks, methods, out=folder, overwrite=overwrite, dry_run=dry_run, **settings, **options)
+    if dry_run:
+        typer.echo(
+            f"{int(grid['cells']):,} cells ({int(grid['fits']):,} fits): about {float(grid['memory']) / 1e9:.1f} GB and {float(grid['seconds']):,.0f} s"
+        )
+        return
+    report(grid)
+    common.finish(folder, figures(grid))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    import tomllib
+
+    from jaxirl.errors import InputError, require, require_choice
+
+    try:
+        settings = {key.lower(): value for key, value in tomllib.loads(path.read_text(encoding="utf-8-sig")).items()}
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not valid TOML in UTF-8: {error}") from error
+    for key, value in settings.items():
+        require_choice(f"key in {path.name}:", key, _KEYS)
+        if key in ("task", "model", "method", "out"):
+            require(all(isinstance(item, str) for item in _as_list(value)), f"{key} in {path.name} must be text")
+    require(isinstance(settings.get("validate", True), bool), f"validate in {path.name} must be true or false")
+    require(not isinstance(settings.get("out"), list), f"out in {path.name} must be one folder")
+    if "model" in settings:
+        settings["model"] = [path.parent / name for name in _as_list(settings["model"])]
+    if "out" in settings:
+        settings["out"] = path.parent / settings["out"]
+    return settings
+
+
+def report(grid: Any) -> None:
+    """Each amount of data's chosen timescale and errors, and every status that is not plain success."""
+    import numpy as np
+
+    from jaxirl.drivers import sweep_results
+    from jaxirl.numerics.status import Status
+
+    tables = sweep_results.tables(grid)
+    table = tables.get("selection.csv", tables["summary.csv"])
+    table = table.drop(columns=[name for name in table if name.endswith("_sd") or name == "seed"])
+    for (task, method), rows in table.groupby(["task", "method"], sort=False):
+        rows = rows.drop(columns=["task", "method"]).dropna(axis=1, how="all")
+        common.show(rows.head(30), f"{task}, {method}: means over {grid.sizes['environment']} environments")
+    for status in set(Status) - {Status.CONVERGED, Status.FIXED_STEPS, Status.NOT_RUN}:
+        if count := sum(
+            int(np.sum(grid[name].values == status.label)) for name in ("status", "train_status") if name in grid
+        ):
+            typer.echo(f"{count:,} fits are {status.label}. {status.advice}")
+
+
+def first_environments(grid: Any) -> list[Any]:
+    """Each task's first MDP, or nothing if some task is the user's own."""
+    import json
+
+    from jaxirl import envs
+    from jaxirl.drivers.sweep_cells import Task
+
+    settings = json.loads(grid.attrs["settings"])
+    tasks = [Task(name, (), settings["size"]) for name in settings["task"]]
+    seed = int(grid["seed"].values.flat[0])
+    return [task.mdp(task.key(seed, 0)) for task in tasks] if set(settings["task"]) <= set(envs.TASKS) else []
+
+
+def figures(grid: Any) -> dict[str, Any]:
+    from jaxirl import plot
+
+    drawn = {"error_curves": partial(plot.error_curves, grid)}
+    for task, mdp in zip(grid["task"].values, first_environments(grid), strict=False):
+        if mdp.dynamics.n_states <= 2_500:  # beyond that the arrows are too small to see
+            drawn[f"maps_{task}"] = partial(plot.task_maps, mdp)
+    if (
+        "oracle_error_count" in grid
+        and grid["oracle_error_count"].notnull().any(set(grid["oracle_error_count"].dims) - {"method"}).all()
+    ):
+        drawn["best_discount"] = partial(plot.best_discount, grid)
+        if "cv_error_count" in grid:
+            drawn["validation_gap"] = partial(plot.validation_gap, grid)
+    if grid.sizes["method"] > 1:
+        drawn["methods"] = partial(plot.method_comparison, grid)
+    return drawn

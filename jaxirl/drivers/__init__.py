@@ -1,0 +1,1 @@
+"""The functions that users call: they validate, batch, and return labelled NumPy data."""

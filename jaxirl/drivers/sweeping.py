@@ -1,0 +1,208 @@
+"""`sweep`: IRL over tasks, methods, environments, amounts of data and discounts or horizons."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+import psutil
+import xarray as xr
+
+from jaxirl import envs
+from jaxirl.drivers import batches, problems, sweep_results
+from jaxirl.drivers.batches import Batch, Batched
+from jaxirl.drivers.recording import fingerprint, recorded
+from jaxirl.drivers.sweep_cells import Task, sweep_jobs
+from jaxirl.errors import require, require_choice, require_count
+from jaxirl.irl.cloning import Cloning
+from jaxirl.irl.maxent import MaxEnt
+from jaxirl.irl.maxent_paper import PaperMaxEnt
+from jaxirl.irl.method import Method
+from jaxirl.model.mdp import MDP
+from jaxirl.model.validation import require_memory
+from jaxirl.runtime.options import Options, Runtime
+from jaxirl.runtime.programs import Job, call_width, joined, run_chunk
+from jaxirl.runtime.running import Store, run
+
+COVERAGES = tuple(step / 10 for step in range(1, 11))
+WALK_COVERAGES = (*COVERAGES[1:], 1.2, 1.4, 1.6, 1.8, 2.0)
+MAX_COVERAGE = 10_000
+_RESULT_BYTES = 300  # for each cell, while the result is assembled and written
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One method on one task."""
+
+    batch: Batch
+    jobs: list[Job]
+
+
+def sweep(
+    task: Any = "gridworld-simple",
+    method: Any = "lp-paper",
+    *,
+    environments: int | None = None,
+    seed: Any = 0,
+    coverage: Any = None,
+    discount: Any = None,
+    horizon: Any = None,
+    prior: Any = None,
+    size: int | None = None,
+    validate: bool = True,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    **options: Unpack[Options],
+) -> xr.Dataset:
+    """Fit an expert's demonstrations in every cell of a grid, and count the wrong states.
+
+    Args:
+        task: a task's name or an `MDP` with a reward; a list of names; or a dict from names to an MDP
+            or to a list of MDPs, which are that task's environments.
+        method: a method or its name; a list; or a dict from names to methods.
+        environments: how many; 10, or as many as the MDPs given. One MDP gets fresh demonstrations in each.
+        seed: draws the environments and the demonstrations.
+        coverage: demonstrated states as a share of all states. It, `discount` and `horizon` default
+            to the paper's grids. MaxEnt sweeps horizons only if they are given without discounts.
+        size: the side of a built-in task's grid.
+        validate: also run the paper's cross-validation, which doubles the fits.
+        out: a folder for `results.nc` and the CSV tables. The same call resumes an interrupted run.
+        dry_run: time a few cells, and return only `cells`, `fits`, `memory` in bytes and `seconds`.
+    """
+    runtime = Runtime.of(options, progress=True)
+    tasks, methods = _tasks(task, size), _methods(method)
+    environments = max(len(task.mdps) or 10 for task in tasks) if environments is None else environments
+    require_count("environments", environments)
+    require(
+        environments <= batches.MAX_CELLS // 1000,
+        f"at most {batches.MAX_CELLS // 1000:,} environments, not {environments:,}",
+    )
+    require(prior is None or any(isinstance(m, MaxEnt) for m in methods.values()), "only maxent takes a prior")
+    grids = {
+        name: _grid(m, environments, seed, coverage, discount, horizon, prior, validate) for name, m in methods.items()
+    }
+    for name, given in (("discount", discount), ("horizon", horizon)):
+        used = any(inputs["horizon"].values.any() == (name == "horizon") for _, inputs in grids.values())
+        require(given is None or used, f"{' and '.join(methods)} cannot take a {name}")
+    cells = len(tasks) * sum(batch.size for batch, _ in grids.values())
+    require_memory(f"a sweep of {cells:,} fits", cells * _RESULT_BYTES)
+    parts = {
+        (task.name, name): _Part(grids[name][0], sweep_jobs(task, methods[name], *grids[name]))
+        for task in tasks
+        for name in methods
+    }
+    jobs = [job for part in parts.values() for job in part.jobs]
+    if dry_run:
+        return _estimate(jobs, runtime, cells // (1 + validate))
+
+    listed = {"task": isinstance(task, list | tuple | Mapping), "method": isinstance(method, list | tuple | Mapping)}
+    settings = {
+        "kind": "sweep",
+        "task": [task.name + (f" {fingerprint(*task.mdps)}" if task.mdps else "") for task in tasks],
+        "method": list(methods),
+        "method options": [repr(item) for item in methods.values()],
+        "environments": environments,
+        "size": size,
+        "validate": validate,
+        "precision": runtime.precision,
+    } | {
+        name: np.asarray(value).tolist()
+        for name, value in {"seed": seed, "coverage": coverage, "discount": discount, "horizon": horizon}.items()
+    }
+    settings["prior"] = None if prior is None else [str(item) for item in np.atleast_1d(np.asarray(prior, object))]
+
+    def compute(store: Store | None) -> xr.Dataset:
+        outputs = iter(run(jobs, runtime, store))
+        pieces = {
+            key: sweep_results.piece(part.batch, joined([next(outputs) for _ in part.jobs]), grids[key[1]][1])
+            for key, part in parts.items()
+        }
+        merged = sweep_results.merge(pieces, listed)
+        return merged.assign_attrs(batches.dataset("sweep", {}, {}, None, settings, runtime).attrs)
+
+    return recorded(out, settings, overwrite, compute, sweep_results.tables)
+
+
+def _tasks(task: Any, size: int | None) -> list[Task]:
+    if isinstance(task, MDP) or (isinstance(task, list | tuple) and task and all(isinstance(t, MDP) for t in task)):
+        task = {"custom": task}
+    named = task if isinstance(task, Mapping) else {name: name for name in ([task] if isinstance(task, str) else task)}
+    require(named, "give at least one task")
+    tasks = []
+    for name, item in named.items():
+        if isinstance(item, str) and item == name:
+            require_choice("task", name, envs.TASKS)
+            tasks.append(Task(name, (), size))
+        else:
+            mdps = [problems.as_model(model) for model in (item if isinstance(item, list | tuple) else [item])]
+            require(mdps and all(mdp.reward is not None for mdp in mdps), f"task {name} needs MDPs with a true reward")
+            tasks.append(Task(str(name), mdps))
+    return tasks
+
+
+def _methods(method: Any) -> dict[str, Method]:
+    if isinstance(method, Mapping):
+        return {str(name): problems.as_method(item) for name, item in method.items()}
+    listed = list(dict.fromkeys(map(problems.as_method, method if isinstance(method, list | tuple) else [method])))
+    named = {item.name: item for item in listed}
+    require(named, "give at least one method")
+    require(len(named) == len(listed), "two methods have one name; pass a dict that names them")
+    return named
+
+
+def _grid(
+    method: Method, environments: int, seed: Any, coverage: Any, discount: Any, horizon: Any, prior: Any, validate: bool
+) -> tuple[Batch, dict[str, Batched]]:
+    either = isinstance(method, MaxEnt | Cloning)
+    by_horizon = isinstance(method, PaperMaxEnt) or (either and discount is None and horizon is not None)
+    batch = Batch()
+    for item in np.ravel(seed).tolist():
+        require_count("seed", item, 0)
+    inputs = {"seed": batch.axis("seed", seed)}
+    batch.add_axis("environment", environments, np.arange(environments))
+    inputs["environment"] = Batched(("environment",), np.arange(environments))
+    default = WALK_COVERAGES if by_horizon else COVERAGES
+    amounts = inputs["coverage"] = batch.axis("coverage", default if coverage is None else coverage)
+    most = MAX_COVERAGE if by_horizon else 1
+    require(
+        amounts.values.min() > 0 and amounts.values.max() <= most,
+        f"coverage must be above 0 and at most {most} for {method.name}",
+    )
+    if by_horizon:
+        discount, horizon = None, problems.HORIZONS if horizon is None else horizon
+    else:
+        discount, horizon = problems.DISCOUNTS if discount is None else discount, None
+    inputs |= problems.candidates(batch, method, discount, horizon, prior if isinstance(method, MaxEnt) else None)
+    for name, labels in batch.coords.items():
+        require(len(np.unique(labels)) == len(labels), f"{name} lists a value twice")
+    batch.add_axis("split", 1 + validate)
+    inputs["validating"] = Batched(("split",), np.array([False, True][: 1 + validate]))
+    return batch, inputs
+
+
+def _estimate(jobs: list[Job], runtime: Runtime, cells: int) -> xr.Dataset:
+    """Extrapolate from a sample of each compiled program's cells."""
+    lanes = runtime.lanes()
+    n_lanes = sum(runtime.client.nthreads().values()) if runtime.client else len(lanes)
+    seconds, speeds, memory = 0.0, {}, 0
+    for job in jobs:
+        width = call_width(job, runtime, lanes[0]) if runtime.vectorised(lanes[0]) else 1
+        needed = width * (job.io_bytes + job.work_bytes)
+        require_memory("one cell of this problem", job.io_bytes + job.work_bytes)
+        memory = max(memory, needed * len(lanes))
+        if (key := (job.kernel, job.work_bytes)) not in speeds:
+            began, times = time.perf_counter(), []
+            for sample in np.random.default_rng(0).integers(job.size, size=(24, width)):
+                times.append(run_chunk(job, sample, runtime)[1] / width)
+                if len(times) == 1:
+                    seconds += time.perf_counter() - began  # compilation
+                if sum(times) * width > 2:
+                    break
+            speeds[key] = float(np.mean(times[1:] or times))
+        seconds += speeds[key] * job.size / n_lanes
+    fits = sum(job.size for job in jobs)
+    memory += psutil.Process().memory_info().rss + fits * _RESULT_BYTES
+    return xr.Dataset({"cells": cells, "fits": fits, "memory": memory, "seconds": seconds})

@@ -1,0 +1,257 @@
+"""Exploration strategies, behind one protocol: `init`, then `propose` and `update` in turn."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxirl.errors import require, require_choice
+from jaxirl.exploration import bounds, learners
+from jaxirl.exploration import knowledge as know
+from jaxirl.exploration.ace import Ace, game, normalised, solve_ace
+from jaxirl.exploration.knowledge import Knowledge
+from jaxirl.exploration.learners import Learner
+from jaxirl.irl.maxent import MaxEnt
+from jaxirl.model.dynamics import Dynamics
+from jaxirl.planning import finite
+from jaxirl.planning.evaluation import one_hot_policy, uniform_policy
+
+# Within a run, (ACE) gets a bounded effort; results report the largest gap that remained.
+_EFFORT: dict[str, Any] = {"tolerance": 1e-3, "min_iterations": 32, "max_iterations": 96}
+
+
+class Proposal(NamedTuple):
+    """A policy `[H, A, S]` to run; or, with a generative model, weights by which to sample those cells."""
+
+    table: Array
+    gap: Any = 0.0  # the relative duality gap of the (ACE) behind it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Strategy:
+    """The estimates that all strategies share. `irl` is None where the reward is given only afterwards."""
+
+    irl: Learner | None = field(default_factory=learners.OccupancyMatching)
+
+    name: ClassVar[str]
+    generative: ClassVar[bool] = False
+    independent: ClassVar[bool] = False  # whether cells are drawn with replacement, or dealt out in proportion
+
+    def init(self, layout: Dynamics, start: Array, horizon: int) -> Knowledge:
+        return know.blank(layout, start, horizon)
+
+    def model(self, knowledge: Knowledge) -> Dynamics:
+        return know.estimate(knowledge, knowledge.counts.n_states)
+
+    def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
+        raise NotImplementedError
+
+    def update(self, knowledge: Knowledge) -> Knowledge:
+        """Fit the reward again, once a round's observations are recorded."""
+        if self.irl is None:
+            return knowledge
+        return knowledge._replace(reward=self.irl(knowledge, self.model(knowledge)))
+
+
+def pick_ties(policy: Array, key: Array) -> Array:
+    """One deterministic policy, drawn from among the actions that `policy` takes."""
+    noise = jax.random.uniform(key, policy.shape, jnp.float32, minval=0.5)
+    return one_hot_policy(jnp.argmax(jnp.where(policy > 0, noise, 0), -2), policy)
+
+
+def _anything(knowledge: Knowledge) -> Array:
+    return jnp.broadcast_to(uniform_policy(knowledge.counts), knowledge.visits.shape)
+
+
+def _any_cell(knowledge: Knowledge) -> Array:
+    return knowledge.counts.live(_anything(knowledge) > 0).astype(knowledge.visits.dtype)
+
+
+def _most_uncertain(model: Dynamics, knowledge: Knowledge, delta: Array) -> Array:
+    widths = bounds.width(knowledge.visits, delta, clip=False)
+    return finite.finite_plan(model, widths, len(widths)).policy
+
+
+def _gap(ace: Ace) -> Array:
+    return (ace.upper - ace.lower) / ace.upper
+
+
+@dataclass(frozen=True, kw_only=True)
+class Random(Strategy):
+    """Take every action with equal probability."""
+
+    name: ClassVar[str] = "random"
+
+    def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
+        return Proposal(_anything(knowledge))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Greedy(Strategy):
+    """AceIRL Greedy: one deterministic policy that collects the most width. With `irl=None`, reward-free UCRL."""
+
+    name: ClassVar[str] = "greedy"
+
+    def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
+        return Proposal(pick_ties(_most_uncertain(self.model(knowledge), knowledge, delta), key))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaperAceIRL(Strategy):
+    """Full AceIRL as its published code runs it. See `AceIRL.paper`."""
+
+    name: ClassVar[str] = "aceirl-paper"
+
+    def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
+        model, start = self.model(knowledge), knowledge.start
+        epsilon = jnp.minimum(len(knowledge.visits) / 10, know.accuracy(knowledge, delta, False) / 4)
+        plausible = bounds.plausible_set(model, start, knowledge.reward, epsilon)
+        played = game(knowledge.visits, delta, 1.0)._replace(bonus=knowledge.reward, plausible=plausible)
+        ace = solve_ace(model, start, played, **_EFFORT)
+        return Proposal(ace.policy, _gap(ace))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AceRF(Strategy):
+    """(ACE) with no expert and no reward (Appendix E)."""
+
+    irl: Learner | None = None
+
+    name: ClassVar[str] = "ace-rf"
+
+    def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
+        ace = solve_ace(self.model(knowledge), knowledge.start, game(knowledge.visits, delta, episodes), **_EFFORT)
+        return Proposal(ace.policy, _gap(ace))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AceIRL(Strategy):
+    """Active exploration for IRL, with only the policies that agree with the expert counted as plausible.
+
+    `irl` is the step that learns the reward: a `MaxEnt(deadline=True)`, or any JAX function from the
+    knowledge and the estimated dynamics to a reward `[H, A, S]`.
+    """
+
+    irl: Any = field(default_factory=learners.CorrectedMaxEnt)
+
+    name: ClassVar[str] = "aceirl"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.irl, MaxEnt):
+            require(
+                self.irl.deadline and self.irl.objective == "likelihood",
+                "the IRL step must be MaxEnt(deadline=True), on the likelihood",
+            )
+            object.__setattr__(self, "irl", learners.CorrectedMaxEnt(self.irl))
+        require(callable(self.irl), f"irl must be a MaxEnt or a function, not {self.irl!r}")
+
+    @staticmethod
+    def paper(**options: Any) -> PaperAceIRL:
+        """The algorithm that produced the paper's table."""
+        return PaperAceIRL(**options)
+
+    def model(self, knowledge: Knowledge) -> Dynamics:
+        return know.estimate(knowledge, prior_weight=0.1, pooling=20.0)
+
+    def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
+        model, start, visits = self.model(knowledge), knowledge.start, knowledge.visits
+        horizon = len(visits)
+        _, q = finite.best_values(model, knowledge.reward, horizon)
+        q = model.restrict(q)
+        settled = knowledge.expert.sum((0, 1)) > 0
+        allowed = (q >= q.max(1, keepdims=True) - 1e-6) | ~settled
+        ace = solve_ace(model, start, game(visits, delta, episodes)._replace(allowed=allowed), **_EFFORT)
+        # The guarantee covers every action, so in time half of the samples go wherever the width is.
+        share = visits.sum() / (2 * visits.sum() + 10 * visits.size)
+        anywhere = finite.forward(model, _most_uncertain(model, knowledge, delta), start, horizon)
+        return Proposal(normalised((1 - share) * ace.visits + share * anywhere, ace.policy), _gap(ace))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FollowExpert(Strategy):
+    """Take the expert's known actions, and clone them. It needs no model, reward or solver."""
+
+    irl: Learner | None = learners.clone
+
+    name: ClassVar[str] = "follow-expert"
+
+    def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
+        anything = _anything(knowledge)
+        return Proposal(normalised(learners.clone(knowledge, knowledge.counts) * anything, anything))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Uniform(Strategy):
+    """Sample steps, states and actions uniformly from a generative model."""
+
+    name: ClassVar[str] = "uniform"
+    generative: ClassVar[bool] = True
+    independent: ClassVar[bool] = True
+
+    def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
+        return Proposal(_any_cell(knowledge))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Travel(Strategy):
+    """TRAVEL: (ACE) with a free allocation of samples. The "published" rounding flattens the allocation."""
+
+    rounding: str = "faithful"
+
+    name: ClassVar[str] = "travel"
+    generative: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        require_choice("rounding", self.rounding, ("faithful", "published"))
+
+    def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
+        played = game(knowledge.visits, delta, episodes)._replace(bonus=knowledge.reward)
+        ace = solve_ace(self.model(knowledge), knowledge.start, played, free=True, **_EFFORT)
+        allocation, cells = ace.visits * episodes, _any_cell(knowledge)
+        if self.rounding == "published":  # its solver leaves a trace in every cell, which rounds up to 1
+            return Proposal(
+                trimmed(jnp.maximum(jnp.ceil(allocation), 1) * cells, episodes * len(cells), key), _gap(ace)
+            )
+        return Proposal(allocation * cells, _gap(ace))
+
+
+def trimmed(counts: Array, budget: Array, key: Array) -> Array:
+    """Take one from a largest entry, ties at random, until `counts` sums to `budget`."""
+
+    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = jnp.ceil((ends[0] + ends[1]) / 2)
+        fits = jnp.minimum(counts, middle).sum() <= budget
+        return jnp.where(fits, middle, ends[0]), jnp.where(fits, ends[1], middle - 1)
+
+    level, _ = lax.fori_loop(0, 32, halve, (0 * counts.max(), counts.max()))
+    kept = jnp.minimum(counts, level)
+    order = jnp.argsort(jnp.where(counts > level, jax.random.uniform(key, counts.shape, jnp.float32), 2).ravel())
+    extra = jnp.zeros(counts.size, counts.dtype).at[order].set(jnp.arange(counts.size) < budget - kept.sum())
+    return kept + extra.reshape(counts.shape) * (counts > level)
+
+
+STRATEGIES: dict[str, Strategy] = {
+    "aceirl": AceIRL(),
+    "aceirl-paper": PaperAceIRL(),
+    "greedy": Greedy(),
+    "random": Random(),
+    "uniform": Uniform(),
+    "travel": Travel(),
+    "travel-paper": Travel(rounding="published"),
+    "reward-free-ucrl": Greedy(irl=None),
+    "ace-rf": AceRF(),
+    "follow-expert": FollowExpert(),
+}
+
+
+def as_strategy(strategy: Strategy | str) -> Strategy:
+    if isinstance(strategy, Strategy):
+        return strategy
+    require_choice("strategy", str(strategy), STRATEGIES)
+    return STRATEGIES[strategy]
+
+
+def name_of(strategy: Strategy) -> str:
+    return next((name for name, known in STRATEGIES.items() if known == strategy), strategy.name)

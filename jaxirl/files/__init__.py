@@ -1,0 +1,1 @@
+"""Models, logs and results on disk."""

@@ -1,0 +1,74 @@
+"""Results as netCDF files and as tidy CSV."""
+
+import json
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import jaxirl
+from jaxirl.errors import InputError, require
+from jaxirl.files.atomic import replacing
+
+FORMAT_VERSION = 1
+
+_VERSIONS = json.dumps({"jaxirl": jaxirl.__version__} | {name: version(name) for name in ("jax", "optax", "numpy")})
+
+
+def provenance(kind: str, settings: dict[str, Any], device: str) -> dict[str, Any]:
+    """The attributes that every result carries."""
+    return {
+        "kind": kind,
+        "format_version": FORMAT_VERSION,
+        "settings": json.dumps(settings),
+        "versions": _VERSIONS,
+        "device": device,
+    }
+
+
+def save(result: xr.Dataset, path: str | Path, *, overwrite: bool = False) -> None:
+    """Write a driver's result as netCDF. A failed write leaves any old file as it was."""
+    path = Path(path)
+    require(overwrite or not path.exists(), f"{path} exists already; pass overwrite=True to replace it")
+    encoding: dict[Any, dict[str, Any]] = {}
+    for name, variable in result.data_vars.items():
+        if variable.size > 1_000:
+            # Variable-length strings cannot be compressed, and a status repeats a million times.
+            encoding[name] = {"zlib": True, "complevel": 1} | ({"dtype": "S1"} if variable.dtype == object else {})
+    # HDF5 can crash the process when a disk fills, so it writes to memory.
+    content = result.drop_encoding().to_netcdf(engine="h5netcdf", encoding=encoding)
+    with replacing(path) as draft:
+        draft.write_bytes(content)
+
+
+def load(path: str | Path) -> xr.Dataset:
+    """Read a result from its file, or from the folder that a command wrote."""
+    path = Path(path) / "results.nc" if Path(path).is_dir() else Path(path)
+    require(path.is_file(), f"{path} is not a file")
+    try:
+        result = xr.load_dataset(path, engine="h5netcdf")
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is damaged, or is not a netCDF-4 file") from error
+    found = result.attrs.get("format_version")
+    require(found is not None, f"{path} is not a jaxirl result")
+    require(
+        found <= FORMAT_VERSION,
+        f"{path} has format {found}, from a newer jaxirl; this one reads up to {FORMAT_VERSION}",
+    )
+    return result
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    table = table.rename(columns=_as_text)
+    for name in table.columns[[not pd.api.types.is_numeric_dtype(dtype) for dtype in table.dtypes]]:
+        table[name] = np.array([_as_text(cell) for cell in table[name]], dtype=object)
+    with replacing(path) as draft:
+        table.to_csv(draft, index=False)

@@ -1,0 +1,1 @@
+"""Inverse reinforcement learning methods, as kernels behind one protocol."""

@@ -1,0 +1,203 @@
+"""LP-IRL: the effective-horizon paper's program (Appendix D), and one that keeps to the data."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxirl.errors import require
+from jaxirl.irl import interior_point
+from jaxirl.irl.interior_point import Program, Solution
+from jaxirl.irl.method import Method, Setting
+from jaxirl.irl.normal_equations import DENSE_STATES
+from jaxirl.model.dynamics import Dynamics
+from jaxirl.model.storage import Dense, Table
+from jaxirl.numerics.linear import largest
+from jaxirl.numerics.loops import UNROLL_LIMIT, iterate, sum_rows
+from jaxirl.numerics.status import Status, first_status
+from jaxirl.planning import backups
+from jaxirl.planning.optimal import optimal_plan
+from jaxirl.theory.feasible import expert_estimate
+
+PAPER_MARGIN = 1e-3
+_TIE = 1e-4  # in margins; smaller leads are the solver's noise
+
+
+@dataclass(frozen=True)
+class _LinearProgram(Method):
+    def check(self, dynamics: Dynamics, discounts: Any, horizons: Any) -> None:
+        require(horizons is None, f"{self.name} takes a discount, not a horizon")
+        require(np.max(discounts) < 1, f"{self.name} needs a discount below 1")
+
+    def prepare(self, dynamics: Dynamics) -> Dynamics:
+        return dynamics.regular
+
+    def cell_bytes(self, dynamics: Dynamics, n_features: int, steps: int | None) -> int:
+        n_actions, width, n_states = dynamics.storage.probs.shape
+        rows = 8 * (2 * n_actions + 4) * n_states
+        if n_states > DENSE_STATES and width < n_states:
+            return 16 * rows * width + 200 * int(n_states**1.5)  # fill-in, as on a grid
+        return 6 * rows * (width if width <= UNROLL_LIMIT else n_states) + 32 * n_states**2
+
+
+@dataclass(frozen=True)
+class LP(_LinearProgram):
+    """An LP whose reward makes every demonstrated action optimal in the true dynamics.
+
+    It finds the least values that no reward below zero could give and under which each demonstrated
+    action leads by a unit margin. Reward then gathers on the few states that the expert heads for.
+    `slack_cost` is the price, per state of the MDP, of a unit of missed margin.
+    """
+
+    slack_cost: float = 0.1
+    tie_break: float = 0.01
+
+    @staticmethod
+    def paper(*, l1_penalty: float = 0.0, margin: float | None = None) -> "PaperLP":
+        """The LP as published. With Ng and Russell's `l1_penalty`, the margin is theirs too: 0."""
+        return PaperLP(l1_penalty, (0.0 if l1_penalty else PAPER_MARGIN) if margin is None else margin)
+
+    @property
+    def name(self) -> str:
+        return "lp"
+
+    def program_for(self, dynamics: Dynamics, counts: Array, discount: Any) -> Program:
+        table, itself = _with_own_slot(dynamics)
+        shown, dtype = counts > 0, counts.dtype
+        seen = shown.any(0)
+        expert = sum_rows(table.probs * (shown / jnp.maximum(shown.sum(0), 1).astype(dtype))[:, None])
+        leads = expert - table.probs
+        blocks = [
+            (leads, [1], 1, _rivals(dynamics, leads, shown)),
+            (0 * itself[None], [1], 0, seen),
+            (itself - discount * table.probs, [0], 0, dynamics.restrict(jnp.ones_like(shown), False)),
+        ]
+        # A unit margin lifts values by about 1 / (1 - discount), so this price suits every discount.
+        price = (1 - discount) / (self.slack_cost * dynamics.n_states)
+        cost = jnp.full(dynamics.n_states, price, dtype)
+        return _assemble(table, blocks, cost, seen[None], self.tie_break * (1 - discount) * price, jnp.inf)
+
+    def fit(
+        self, dynamics: Dynamics, features: Array | None, counts: Array, setting: Setting, steps: int | None
+    ) -> dict[str, Array]:
+        solution = interior_point.minimise(self.program_for(dynamics, counts[0], setting.discount))
+        value, shown = dynamics.live(solution.value), counts[0] > 0
+        ahead = setting.discount * dynamics.expect(value)
+        # Lemma 4.3: with R = V + advantage - discount * P V, V is the optimal value in the true dynamics.
+        advantage = dynamics.restrict(ahead - backups.hard_max(dynamics, ahead), 0)
+        gap = jnp.maximum(setting.discount, 0.01) / 100
+        advantage = jnp.where(advantage > -_TIE * setting.discount, 0, advantage)
+        advantage = jnp.where(shown, 0, jnp.where(shown.any(0), jnp.minimum(advantage, -gap), advantage))
+        reward = dynamics.live(dynamics.restrict(value + advantage - ahead, 0))
+        return {
+            "reward": reward / jnp.maximum(largest(reward), gap),
+            "policy": backups.greedy_policy(dynamics, advantage),
+            "objective": solution.objective,
+            "iterations": solution.steps,
+            "status": first_status((~solution.solved, _failure(solution))),
+        }
+
+
+@dataclass(frozen=True)
+class PaperLP(_LinearProgram):
+    """Maximise the sum of the demonstrated actions' leads, with `|R| <= 1`. See `LP.paper`."""
+
+    l1_penalty: float
+    margin: float
+
+    def __post_init__(self) -> None:
+        require(self.l1_penalty >= 0 and self.margin >= 0, "l1_penalty and margin must be at least 0")
+
+    @property
+    def name(self) -> str:
+        return "lp-paper"
+
+    def program_for(self, dynamics: Dynamics, counts: Array, discount: Any, margin: Any) -> Program:
+        table, itself = _with_own_slot(dynamics)
+        chosen = expert_estimate(counts)
+        expert = sum_rows(table.probs * chosen[:, None])
+        leads, reward = expert - table.probs, (itself - discount * expert)[None]
+        rivals = _rivals(dynamics, leads, chosen > 0)
+        contested = rivals.any(0)
+        # Helper 0 is the state's smallest lead t; helper 1, with a penalty, is |R|.
+        blocks = [
+            (leads, [-1, 0], 0, rivals),
+            (0 * reward, [1, 0], margin, contested),
+            (jnp.concatenate([reward, -reward]), [0, 0], -1, True),
+        ]
+        costs = [-contested.astype(counts.dtype)]
+        if self.l1_penalty:
+            blocks.append((jnp.concatenate([reward, -reward]), [0, 1], 0, True))
+            costs.append(jnp.full_like(costs[0], self.l1_penalty))
+        return _assemble(table, blocks, 0 * costs[0], jnp.stack(costs), 0.0, 2 / (1 - discount))
+
+    def fit(
+        self, dynamics: Dynamics, features: Array | None, counts: Array, setting: Setting, steps: int | None
+    ) -> dict[str, Array]:
+        def attempt(before: Solution) -> Solution:
+            margin = jnp.where(before.infeasible, 0, jnp.asarray(self.margin, counts.dtype))
+            solution = interior_point.minimise(self.program_for(dynamics, counts[0], setting.discount, margin))
+            return solution._replace(steps=solution.steps + before.steps)
+
+        # A loop, so that the solver is compiled once for both attempts.
+        zeros, no = jnp.zeros((1 + bool(self.l1_penalty), dynamics.n_states), counts.dtype), jnp.array(False)
+        blank = Solution(zeros[0], zeros, zeros[0, 0], jnp.int32(0), no, no)
+        solution, attempts = iterate(attempt, blank, lambda s: (s.steps > 0) & ~s.infeasible, 2)
+        value = dynamics.live(solution.value)
+        reward = value - setting.discount * sum_rows(expert_estimate(counts[0]) * dynamics.expect(value))
+        plan = optimal_plan(dynamics, reward, setting.discount)
+        status = first_status(
+            (~solution.solved, _failure(solution)),
+            (plan.status != Status.CONVERGED, plan.status),
+            (largest(reward) < 1e-6, Status.DEGENERATE),
+            (attempts > 1, Status.MARGIN_DROPPED),
+        )
+        return {
+            "reward": reward,
+            "policy": plan.policy,
+            "objective": -solution.objective,
+            "iterations": solution.steps,
+            "status": status,
+        }
+
+
+def _failure(solution: Solution) -> Array:
+    return first_status(
+        (solution.steps >= interior_point.MAX_STEPS, Status.ITERATION_LIMIT), otherwise=Status.PRECISION_LIMIT
+    )
+
+
+def _with_own_slot(dynamics: Dynamics) -> tuple[Dense, Array]:
+    """The dynamics' table, without endings, and the `[K, S]` row that picks each state's own value."""
+    table, states = dynamics.storage, np.arange(dynamics.n_states, dtype=np.int32)
+    if isinstance(table, Table):
+        index = jnp.concatenate([states[None, None], table.index], axis=1)
+        table = Table(jnp.pad(table.probs, ((0, 0), (1, 0), (0, 0))), index)
+    successors = jnp.asarray(table.successors()[0])
+    own = successors == states
+    if hasattr(table, "offsets"):
+        own = jnp.broadcast_to(np.array(table.offsets)[:, None] == 0, own.shape)
+    own &= jnp.cumsum(own, 0) == 1
+    if dynamics.ended is not None:
+        table = replace(table, probs=table.probs * ~dynamics.ended[successors])
+    return table, own.astype(table.probs.dtype)
+
+
+def _rivals(dynamics: Dynamics, leads: Array, shown: Array) -> Array:
+    """The actions that a demonstrated one must beat. A copy of it cannot be beaten."""
+    distinct = jnp.abs(leads).max(1) > 16 * jnp.finfo(leads.dtype).eps
+    return dynamics.restrict(distinct & ~shown & shown.any(0), False)
+
+
+def _assemble(table: Dense, blocks: list[Any], cost: Array, helper_cost: Array, curvature: Any, radius: Any) -> Program:
+    """Stack blocks of `(rows[J, K, S], a coefficient per helper, bound, active)`."""
+
+    def stacked(part: Any, dtype: Any) -> Array:
+        return jnp.concatenate([jnp.broadcast_to(jnp.asarray(part(b), dtype), b[0].shape[::2]) for b in blocks])
+
+    rows = replace(table, probs=jnp.concatenate([block[0] for block in blocks]))
+    links = jnp.stack([stacked(lambda b, m=m: b[1][m], cost.dtype) for m in range(len(helper_cost))])
+    bounds, active = stacked(lambda b: b[2], cost.dtype), stacked(lambda b: b[3], bool)
+    return Program(rows, links, bounds, active, cost, helper_cost.astype(cost.dtype), curvature, radius)

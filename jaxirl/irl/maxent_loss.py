@@ -1,0 +1,154 @@
+"""MaxEnt's loss, with its gradient, its Fisher matrix and standard errors."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
+from jax.scipy.special import logit
+
+from jaxirl.irl import priors
+from jaxirl.irl.descent import Evaluation, ridge
+from jaxirl.irl.method import Setting
+from jaxirl.irl.rewards import RewardModel
+from jaxirl.model.dynamics import Dynamics
+from jaxirl.numerics.linear import cholesky, largest, matmul
+from jaxirl.numerics.status import Status
+from jaxirl.planning import backups, finite, soft
+from jaxirl.planning.evaluation import DIRECT_STATES
+
+_SHARED_FACTOR_STATES = 1_024  # up to here one LU factorisation, serving every parameter, is fastest
+_TOP_DISCOUNT = 0.9999
+_DISCOUNT_PRECISION = 0.04  # a learned discount's logit has standard deviation 5 a priori
+
+
+def score_bytes(dynamics: Dynamics, n_parameters: int, steps: int | None) -> int:
+    return 8 * n_parameters * dynamics.n_actions * dynamics.n_states * (steps or 1)
+
+
+def gram(scores: Array, weights: Array) -> Array:
+    """`sum weights * score score'` over everything but the scores' leading axis."""
+    rows = lax.optimization_barrier((scores * jnp.sqrt(weights)).reshape(len(scores), -1))
+    return matmul(rows, rows.T)
+
+
+class Loss:
+    """The loss of one fit. Policies and counts have a leading step axis, of length 1 if stationary."""
+
+    def __init__(
+        self,
+        dynamics: Dynamics,
+        rewards: RewardModel,
+        counts: Array,
+        setting: Setting,
+        steps: int | None,
+        *,
+        occupancy: bool,
+        deadline: bool,
+        learn_discount: bool,
+    ) -> None:
+        self.dynamics, self.rewards, self.setting, self.steps = dynamics, rewards, setting, steps
+        self.occupancy, self.deadline, self.learn_discount = occupancy, deadline, learn_discount
+        self.start = self.rewards.start
+        if learn_discount:
+            self.start = jnp.append(self.start, logit(jnp.clip(setting.discount / _TOP_DISCOUNT, 0.01, 0.999)))
+        self.by_step = self.cut = counts
+        if occupancy:
+            going_on, self.cut = jnp.split(counts, 2)
+            self.by_step = going_on + self.cut
+        self.decisions = self._by_policy(self.by_step)
+        self.totals = self.decisions.sum(1, keepdims=True)
+
+    def _by_policy(self, counts: Array) -> Array:
+        return counts if self.deadline else counts.sum(0, keepdims=True)
+
+    def _step_weights(self, discount: Any) -> Array:
+        return jnp.cumprod(jnp.full(len(self.by_step), discount).at[0].set(1))[:, None, None]
+
+    def split(self, params: Array) -> tuple[Array, Any]:
+        if self.learn_discount:
+            return params[:-1], _TOP_DISCOUNT * jax.nn.sigmoid(params[-1])
+        return params, self.setting.discount
+
+    def solve(self, params: Array, guess: Array) -> tuple[Array, Array]:
+        if self.steps is not None:
+            return guess, jnp.int32(Status.CONVERGED)
+        weights, discount = self.split(lax.stop_gradient(params))
+        plan = soft.soft_plan(self.dynamics, self.rewards.reward(weights), discount, guess=guess, tolerance=1e-12)
+        return plan.value, plan.status
+
+    def outputs(self, params: Array, value: Array, direct_states: int) -> tuple[Array, Array]:
+        """The log-policy and the data's part of the loss, differentiable at solved values."""
+        dynamics, (weights, discount) = self.dynamics, self.split(params)
+        reward = self.rewards.reward(weights)
+        if self.steps is None:
+            value = soft.differentiable(dynamics, reward, discount, 1.0, value, direct_states)
+            q = backups.action_values(dynamics, reward, discount, value)[None]
+        else:
+            _, q = finite.best_values(dynamics, reward, self.steps, discount, self.setting.horizon, 1.0)
+            q = q if self.deadline else q[:1]
+        q = dynamics.live(q)
+        values = jax.vmap(lambda q: backups.soft_max(replace(dynamics, ended=None), q, 1.0))(q)[:, None]
+        log_policy = dynamics.restrict(q - values, 0)
+        if not self.occupancy:
+            return log_policy, -(self.decisions * log_policy).sum()
+        # The gradient is the model's discounted visits minus the data's. Where an episode is cut off,
+        # the data take the model's continuation, so both sides weigh the same steps.
+        earned = self._step_weights(discount) * (self.by_step * reward + self.cut * (q - reward))
+        return log_policy, (self.by_step[0] * values[0]).sum() - earned.sum()
+
+    def derivatives(self, params: Array, value: Array) -> tuple[Any, Any]:
+        primal, linear = jax.linearize(lambda params: self.outputs(params, value, _SHARED_FACTOR_STATES), params)
+        return primal, jax.vmap(linear)(jnp.eye(len(params), dtype=params.dtype))
+
+    def penalty(self, params: Array) -> Array:
+        total = priors.penalty(self.split(params)[0], self.setting.prior).sum()
+        return total + self.learn_discount * _DISCOUNT_PRECISION * params[-1] ** 2 / 2
+
+    def prior_curvature(self, params: Array) -> Array:
+        diagonal = priors.curvature(self.split(params)[0], self.setting.prior)
+        return jnp.append(diagonal, _DISCOUNT_PRECISION) if self.learn_discount else diagonal
+
+    def _evaluation(
+        self, params: Array, loss: Array, gradient: Array, curvature: Any, log_policy: Array, inner: Any
+    ) -> Evaluation:
+        penalty, slope = jax.value_and_grad(self.penalty)(params)
+        scale = largest(inner[0]) + largest(log_policy) * (self.steps or 1)
+        noise = 16 * jnp.finfo(params.dtype).eps * (self.totals.sum() * scale + penalty)
+        return Evaluation(loss + penalty, noise, gradient + slope, curvature, log_policy, inner)
+
+    def with_fisher(self, params: Array, inner: tuple[Array, Array]) -> Evaluation:
+        inner = self.solve(params, inner[0])
+        (log_policy, loss), (scores, gradient) = self.derivatives(params, inner[0])
+        totals = self.totals
+        if self.occupancy:
+            totals = self._by_policy(self._step_weights(self.split(params)[1]) * self.by_step).sum(1, keepdims=True)
+        fisher = gram(scores, totals * jnp.exp(log_policy)) + jnp.diag(self.prior_curvature(params))
+        return self._evaluation(params, loss, gradient, fisher, log_policy, inner)
+
+    def with_gradient(self, params: Array, inner: tuple[Array, Array]) -> Evaluation:
+        inner = self.solve(params, inner[0])
+        loss_first = jax.value_and_grad(lambda p: self.outputs(p, inner[0], DIRECT_STATES)[::-1], has_aux=True)
+        (loss, log_policy), gradient = loss_first(params)
+        return self._evaluation(params, loss, gradient, None, log_policy, inner)
+
+    def uncertainty(self, params: Array, value: Array) -> dict[str, Array]:
+        (log_policy, _), (scores, _) = self.derivatives(params, value)
+        policy = jnp.exp(log_policy)
+        precision = gram(scores, self.decisions) + jnp.diag(self.prior_curvature(params))
+        floor = ridge(precision)
+        covariance = cho_solve((cholesky(precision + jnp.diag(floor)), True), jnp.eye(len(params), dtype=params.dtype))
+        variance = jnp.diagonal(covariance)
+        # Where the ridge alone holds a weight in place, neither the data nor the prior say anything.
+        error = jnp.where(floor * variance < 1e-4, jnp.sqrt(variance), jnp.inf)
+        rows = scores.reshape(len(params), -1)
+        spread = (matmul(covariance, rows) * rows).sum(0).reshape(policy.shape)
+        count = len(self.rewards.units)
+        return {
+            "weights_se": error[:count] / self.rewards.units,
+            "information_gain": jnp.log1p(jnp.maximum((policy * spread).sum(1).max(0), 0)) / 2,
+            "fisher": gram(scores, self.totals * policy)[:count, :count],
+            "units": self.rewards.units,
+        }

@@ -1,0 +1,106 @@
+"""MaxEnt-IRL as the effective-horizon paper's code runs it (Algorithm 2)."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from jaxirl.errors import require, require_count
+from jaxirl.irl.method import Method, Setting
+from jaxirl.irl.rewards import linear_reward
+from jaxirl.model.demonstrations import Codes, Demonstrations
+from jaxirl.model.dynamics import Dynamics
+from jaxirl.numerics.linear import matmul, rounding
+from jaxirl.numerics.status import Status, first_status
+from jaxirl.planning import backups
+
+
+def lookahead(dynamics: Dynamics, reward: Array, horizon: Any) -> Array:
+    """`P (r + V)` after `horizon` hard backups of that form: reward is earned on arrival."""
+
+    def backup(_: Array, value: Array) -> Array:
+        return dynamics.live(reward + backups.hard_max(dynamics, dynamics.expect(value)))
+
+    return dynamics.expect(lax.fori_loop(0, horizon, backup, dynamics.live(reward)))
+
+
+@dataclass(frozen=True)
+class PaperMaxEnt(Method):
+    """Gradient ascent on the gap in feature counts, from several random starts. See `MaxEnt.paper`."""
+
+    restarts: int
+    steps: int
+    rate: float
+    seed: int
+
+    uses_features: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        require_count("restarts", self.restarts)
+        require_count("steps", self.steps)
+
+    @property
+    def name(self) -> str:
+        return "maxent-paper"
+
+    def check(self, dynamics: Dynamics, discounts: Any, horizons: Any) -> None:
+        require(horizons is not None and np.all(discounts == 1), "maxent-paper takes a horizon, not a discount")
+        require(dynamics.n_steps is None, "maxent-paper needs stationary dynamics")
+
+    def channels(self, demos: Demonstrations, horizon: int, steps: int | None) -> tuple[Codes, int]:
+        """Episodes are cut into walks of at most `horizon`. Channel L holds the starts of those of length L."""
+        assert steps is not None
+        left = demos.lengths[demos.episode] - demos.step
+        return np.where(demos.step % horizon == 0, np.minimum(left, horizon), 0), steps + 1
+
+    def first_weights(self, n_features: int) -> np.ndarray:
+        return np.random.default_rng(self.seed).random((self.restarts, n_features))
+
+    def fit(
+        self, dynamics: Dynamics, features: Array | None, counts: Array, setting: Setting, steps: int | None
+    ) -> dict[str, Array]:
+        require(features is None or features.ndim == 2, "maxent-paper takes state features, not state-action ones")
+        walks = jnp.maximum(counts[1:].sum(), 1)
+        starts, seen = counts.sum(1) / walks, counts.sum((0, 1)) / walks
+        optimiser = optax.sgd(self.rate)
+
+        def excess(weights: Array) -> Array:
+            q = lax.optimization_barrier(lookahead(dynamics, linear_reward(features, weights), setting.horizon))
+            chain = lax.optimization_barrier(dynamics.under(backups.soft_policy(dynamics, q)))
+
+            # Horner's rule sums the state distributions, each walk for as many steps as it is long.
+            def deeper(step: Array, visits: Array) -> Array:
+                return longer[setting.horizon - step] + dynamics.live(chain.push(visits[None]))
+
+            gap = lax.fori_loop(1, setting.horizon, deeper, longer[setting.horizon]) - seen
+            return gap if features is None else matmul(features, gap)
+
+        def climb(weights: Array) -> tuple[Array, Array]:
+            def step(_: Array, state: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
+                gradient = excess(state[0])
+                updates, memory = optimiser.update(gradient, state[1])
+                return jnp.asarray(optax.apply_updates(state[0], updates)), memory, gradient
+
+            weights, _, gradient = lax.fori_loop(0, self.steps, step, (weights, optimiser.init(weights), weights))
+            return weights, jnp.abs(gradient).sum()
+
+        longer = lax.cumsum(starts, reverse=True)  # [L]: starts of the walks with at least L states
+        first = self.first_weights(dynamics.n_states if features is None else len(features))
+        weights, gaps = lax.platform_dependent(
+            jnp.asarray(first, counts.dtype), cpu=lambda w: lax.map(climb, w), default=jax.vmap(climb)
+        )
+        best = jnp.argmin(gaps)
+        reward = linear_reward(features, weights[best])
+        q = lookahead(dynamics, reward, setting.horizon)
+        return {
+            "reward": reward,
+            "policy": backups.greedy_policy(dynamics, q, rounding(q)),
+            "weights": weights[best],
+            "objective": -gaps[best],
+            "iterations": jnp.int32(self.steps),
+            "status": first_status((~jnp.isfinite(gaps[best]), Status.NOT_FINITE), otherwise=Status.FIXED_STEPS),
+        }

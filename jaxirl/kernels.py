@@ -1,0 +1,266 @@
+"""Pure functions of one problem, for use under your own `jit`, `vmap` and `grad`.
+
+They follow the caller's precision, so enable x64 for discounts near 1. They check shapes only.
+Tables are `[S, A]`, after a step axis where they vary by step. A `horizon` is static; an optional
+traced `length` up to it lets one program serve several horizons.
+"""
+
+from functools import partial
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from jaxirl import metrics
+from jaxirl.errors import require, require_choice
+from jaxirl.exploration import ace, bounds
+from jaxirl.exploration.ace import Ace
+from jaxirl.irl.method import Method, Setting
+from jaxirl.irl.priors import Prior
+from jaxirl.model.dynamics import Dynamics
+from jaxirl.numerics.status import Status
+from jaxirl.planning import backups, evaluation, finite, optimal, soft
+from jaxirl.planning.backups import MAX_ITERATIONS, TOLERANCE, Plan
+
+__all__ = [
+    "Ace", "Plan", "Status", "accuracy", "action_values", "error_bound", "evaluate", "fit", "generative_accuracy",
+    "occupancy", "optimal_values", "plausible_accuracy", "push", "soft_values", "solve_ace", "value_loss", "width",
+    "wrong_states",
+]  # fmt: skip
+
+States = Float[Array, "state"]
+Table = Float[Array, "*step state action"]
+
+
+def _floats(values: Any) -> Array:
+    array = jnp.asarray(values)
+    return array.astype(jnp.result_type(float))
+
+
+def _flip(table: Array) -> Array:
+    """Inside jaxirl the state axis comes last."""
+    return table if table.ndim < 2 else jnp.swapaxes(table, -1, -2)
+
+
+def _table(dynamics: Dynamics, values: Any, horizon: int | None = None) -> Array:
+    array, pairs = _floats(values), (dynamics.n_states, dynamics.n_actions)
+    chex.assert_shape(array, {1: pairs[:1], 2: pairs}.get(array.ndim, (horizon or 0, *pairs)))
+    return _flip(array)
+
+
+def _discount(dynamics: Dynamics, discount: Any, horizon: int | None) -> Array:
+    require(discount is not None or horizon, "give a discount, a horizon, or both")
+    require(
+        (horizon or 0) in range(1, (dynamics.n_steps or 0) + 1) or not dynamics.n_steps,
+        f"the dynamics need a horizon of at most {dynamics.n_steps}",
+    )
+    return _floats(1.0 if discount is None else discount)
+
+
+def _plan(plan: Plan) -> Plan:
+    return plan._replace(policy=_flip(plan.policy))
+
+
+@jax.jit
+def action_values(dynamics: Dynamics, reward: Any, discount: Any, value: States) -> Table:
+    """One backup: `Q = r + discount * P V`."""
+    return _flip(backups.action_values(dynamics, _table(dynamics, reward), discount, _floats(value)))
+
+
+@jax.jit
+def push(dynamics: Dynamics, flow: Table) -> States:
+    """Where the mass on each state and action is one step later."""
+    return dynamics.push(_table(dynamics, flow))
+
+
+@partial(jax.jit, static_argnames=("horizon", "method"))
+def optimal_values(
+    dynamics: Dynamics,
+    reward: Any,
+    discount: Any = None,
+    *,
+    horizon: int | None = None,
+    length: Any = None,
+    method: str = "auto",
+    tolerance: Any = TOLERANCE,
+    max_iterations: Any = MAX_ITERATIONS,
+) -> Plan:
+    """`V = max_a r + discount * P V`. Its gradient is that of the optimal policy's value."""
+    require_choice("method", method, optimal.METHODS)
+    reward, discount = _table(dynamics, reward, horizon), _discount(dynamics, discount, horizon)
+    if horizon:
+        return _plan(finite.finite_plan(dynamics, reward, horizon, discount, length))
+    plan = optimal.optimal_plan(
+        dynamics, reward, discount, method=method, tolerance=tolerance, max_iterations=max_iterations
+    )
+    return _plan(plan._replace(value=_with_policy_gradient(plan.value, dynamics, plan.policy, reward, discount)))
+
+
+@jax.custom_jvp
+def _with_policy_gradient(value: Array, *problem: Any) -> Array:
+    return value
+
+
+@_with_policy_gradient.defjvp
+def _policy_gradient(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return primals[0], jax.jvp(evaluation.policy_values, primals[1:], tangents[1:])[1]
+
+
+@partial(jax.jit, static_argnames="horizon")
+def soft_values(
+    dynamics: Dynamics,
+    reward: Any,
+    discount: Any = None,
+    *,
+    temperature: Any = 1.0,
+    horizon: int | None = None,
+    length: Any = None,
+    tolerance: Any = TOLERANCE,
+) -> Plan:
+    """`V = temperature * log sum_a exp(Q / temperature)`, differentiable in reward, discount and temperature.
+
+    >>> import jaxirl as ji
+    >>> switch = ji.Dynamics.from_dense([[[1, 0], [0, 1]], [[0, 1], [1, 0]]])
+    >>> slope = jax.grad(lambda reward: soft_values(switch, reward, 0.9).value[0])(jnp.array([0.0, 1.0]))
+    >>> round(float(slope.sum()), 3)
+    10.0
+    """
+    reward, discount = _table(dynamics, reward, horizon), _discount(dynamics, discount, horizon)
+    if horizon:
+        return _plan(finite.finite_plan(dynamics, reward, horizon, discount, length, temperature))
+    return _plan(soft.soft_plan(dynamics, reward, discount, temperature, tolerance=tolerance))
+
+
+@partial(jax.jit, static_argnames="horizon")
+def evaluate(
+    dynamics: Dynamics,
+    policy: Table,
+    reward: Any,
+    discount: Any = None,
+    *,
+    horizon: int | None = None,
+    length: Any = None,
+) -> Array:
+    """A policy's values: `[S]`, or `[horizon, S]`."""
+    problem = dynamics, _table(dynamics, policy, horizon), _table(dynamics, reward, horizon)
+    discount = _discount(dynamics, discount, horizon)
+    return (
+        finite.policy_values(*problem, horizon, discount, length)[0]
+        if horizon
+        else evaluation.policy_values(*problem, discount)
+    )
+
+
+@partial(jax.jit, static_argnames="horizon")
+def occupancy(
+    dynamics: Dynamics,
+    policy: Table,
+    start: States,
+    discount: Any = None,
+    *,
+    horizon: int | None = None,
+    length: Any = None,
+) -> Table:
+    """Expected discounted visits: `[S, A]`, or `[horizon, S, A]`."""
+    problem = dynamics, _table(dynamics, policy, horizon), _table(dynamics, start)
+    discount = _discount(dynamics, discount, horizon)
+    return _flip(
+        finite.forward(*problem, horizon, discount, length)
+        if horizon
+        else evaluation.discounted_visits(*problem, discount)
+    )
+
+
+@partial(jax.jit, static_argnames="method")
+def fit(method: Method, dynamics: Dynamics, counts: Table, discount: Any, features: Any = None) -> dict[str, Array]:
+    """One discounted IRL fit to `counts[S, A]` of decisions. An LP needs `dynamics.regular`."""
+    require(
+        getattr(method, "objective", "likelihood") == "likelihood",
+        "occupancy matching needs whole episodes; use jaxirl.fit",
+    )
+    method.check(dynamics, 0.0, None)
+    setting = Setting(_floats(discount), 0, _floats(Prior.of(getattr(method, "prior", None)).parameters))
+    outputs = method.fit(
+        dynamics, None if features is None else _floats(features).T, _table(dynamics, counts)[None], setting, None
+    )
+    return {name: _flip(value) for name, value in outputs.items() if name not in ("params", "value")}
+
+
+@jax.jit
+def wrong_states(policy: Table, expert: Table) -> Array:
+    """How many states take an action that the expert never would. A tied state counts by its wrong share."""
+    return metrics.wrong_states(_floats(policy), expert)
+
+
+@jax.jit
+def value_loss(dynamics: Dynamics, policy: Table, reward: Any, discount: Any) -> Array:
+    """`max_s V*(s) - V^policy(s)` under the true reward and discount."""
+    best = optimal_values(dynamics, reward, discount).value
+    return metrics.value_loss(dynamics, _table(dynamics, policy), _table(dynamics, reward), best, discount)
+
+
+@partial(jax.jit, static_argnames="clip")
+def width(visits: Table, delta: Any = 0.1, r_max: Any = 1.0, *, clip: bool = True) -> Table:
+    """AceIRL's reward uncertainty C (Definition C.12), from `visits[H, S, A]`."""
+    chex.assert_rank(visits, 3)
+    return bounds.width(_floats(visits), delta, r_max, clip)
+
+
+@jax.jit
+def error_bound(dynamics: Dynamics, widths: Table, r_max: Any = 1.0, plausible: Any = None) -> Table:
+    """(EB1); or (EB2), over the policies that keep to the mask `plausible[H, S, A]`."""
+    mask = None if plausible is None else _flip(plausible)
+    return _flip(bounds.error_bound(dynamics, _table(dynamics, widths, len(widths)), r_max, mask))
+
+
+@jax.jit
+def accuracy(dynamics: Dynamics, start: States, errors: Table) -> Array:
+    """`4 max_a E^0(s_0, a)`: AceIRL stops once this is at most epsilon."""
+    return bounds.accuracy(dynamics, _floats(start), _table(dynamics, errors, len(errors)))
+
+
+@jax.jit
+def generative_accuracy(widths: Table) -> Array:
+    """`2 H max C`: uniform sampling stops once this is at most epsilon."""
+    return bounds.generative_accuracy(widths)
+
+
+def _plausible(dynamics: Dynamics, start: Array, like: Array, reward: Any, epsilon: Any) -> bounds.Plausible:
+    table = jnp.broadcast_to(_table(dynamics, reward, len(like)), like.shape)
+    return bounds.plausible_set(dynamics, start, table, epsilon)
+
+
+@jax.jit
+def plausible_accuracy(dynamics: Dynamics, start: States, widths: Table, reward: Any, epsilon: Any) -> Array:
+    """The accuracy update: the most width that a policy within `10 epsilon` of optimal for `reward` collects."""
+    start, gain = _floats(start), _table(dynamics, widths, len(widths))
+    return bounds.plausible_return(dynamics, start, gain, _plausible(dynamics, start, gain, reward, epsilon))
+
+
+@jax.jit
+def solve_ace(
+    dynamics: Dynamics,
+    start: States,
+    visits: Table,
+    episodes: Any = 1.0,
+    *,
+    delta: Any = 0.1,
+    reward: Any = None,
+    epsilon: Any = None,
+    tolerance: Any = 1e-3,
+    max_iterations: Any = 20_000,
+) -> Ace:
+    """(ACE): the policy whose next `episodes` most shrink the width, given `visits[H, S, A]` so far.
+
+    With `reward` and `epsilon`, only policies within `10 epsilon` of optimal count. The optimum lies
+    between `lower` and `upper`, which are within `tolerance` of each other if `status` is 0.
+    """
+    require((reward is None) == (epsilon is None), "the plausibility constraint needs both reward and epsilon")
+    start, game = _floats(start), ace.game(_table(dynamics, visits, len(visits)), delta, episodes)
+    if reward is not None:
+        game = game._replace(plausible=_plausible(dynamics, start, game.scale, reward, epsilon))
+    solution = ace.solve_ace(dynamics, start, game, tolerance=tolerance, max_iterations=max_iterations)
+    return solution._replace(policy=_flip(solution.policy), visits=_flip(solution.visits))

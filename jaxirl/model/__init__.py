@@ -1,0 +1,1 @@
+"""Dynamics, MDPs and demonstrations, validated on the host."""

@@ -1,0 +1,154 @@
+"""The ways to store transition probabilities, each with the same few products.
+
+Inside jaxirl the state axis comes last, as in `q[action, state]`, so that every loop vectorises
+along it. `probs` has one more leading axis where the dynamics vary by step.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.tree_util import register_dataclass
+
+from jaxirl.numerics.linear import matmul
+from jaxirl.numerics.loops import pick_rows, sum_rows, sum_terms
+
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+def _gather(value: Array, index: Any) -> Array:
+    # Fused into its consumer, a gather keeps that loop from vectorising.
+    return lax.optimization_barrier(value.at[index].get(**_IN_BOUNDS))
+
+
+def _scatter(mass: Array, index: Any, n_states: int) -> Array:
+    return jnp.zeros(n_states, mass.dtype).at[jnp.ravel(index)].add(mass.ravel(), **_IN_BOUNDS)
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Dense:
+    """`probs[a, s', s]`: slot k of every pair is state k."""
+
+    probs: Any
+
+    def successors(self) -> Any:
+        n_states = self.probs.shape[-1]
+        return np.broadcast_to(np.arange(n_states, dtype=np.int32)[:, None], (1, n_states, n_states))
+
+    def expect(self, value: Array) -> Array:
+        return matmul(value, self.probs)
+
+    def push(self, flow: Array) -> Array:
+        return sum_rows(matmul(self.probs, flow[:, :, None])[:, :, 0])
+
+    def mix(self, policy: Array) -> Self:
+        return replace(self, probs=sum_rows(self.probs * policy[:, None])[None])
+
+    def pick(self, action: Array) -> Self:
+        return replace(self, probs=pick_rows(self.probs, action)[None])
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Band(Dense):
+    """`probs[a, k, s]` leads to `s + offsets[k]`. Grids and chains need no index lookups."""
+
+    offsets: tuple[int, ...] = field(metadata={"static": True})
+
+    def successors(self) -> Any:
+        n_states = self.probs.shape[-1]
+        return np.clip(np.add.outer(self.offsets, np.arange(n_states)), 0, n_states - 1)[None]
+
+    def expect(self, value: Array) -> Array:
+        reach, n_states = max(map(abs, self.offsets)), len(value)
+        padded = lax.optimization_barrier(jnp.pad(value, reach))
+        shifted = [padded[reach + offset : reach + offset + n_states] for offset in self.offsets]
+        return sum_terms(lambda k: self.probs[:, k] * shifted[k], len(self.offsets))
+
+    def push(self, flow: Array) -> Array:
+        reach, n_states = max(map(abs, self.offsets)), flow.shape[-1]
+        mass = lax.optimization_barrier(jnp.pad(self.mix(flow).probs[0], ((0, 0), (reach, reach))))
+        first = [reach - offset for offset in self.offsets]
+        return sum_terms(lambda k: mass[k, first[k] : first[k] + n_states], len(first))
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Table(Dense):
+    """`probs[a, k, s]` leads to `index[a, k, s]`, or to `index[0, k, s]` where actions share slots."""
+
+    index: Any
+
+    def successors(self) -> Any:
+        return self.index
+
+    def expect(self, value: Array) -> Array:
+        reached = _gather(value, self.index)
+        return sum_terms(lambda k: self.probs[:, k] * reached[:, k], self.probs.shape[1])
+
+    def push(self, flow: Array) -> Array:
+        return _scatter(self.mix(flow).probs, self.index, flow.shape[-1])
+
+    def mix(self, policy: Array) -> Self:
+        if len(self.index) == 1:
+            return super().mix(policy)
+        shape = (1, -1, policy.shape[-1])
+        probs = (self.probs * policy[:, None]).reshape(shape)
+        return replace(self, probs=probs, index=self.index.reshape(shape))
+
+    def pick(self, action: Array) -> Self:
+        return replace(super().pick(action), index=pick_rows(self.index, action)[None])
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Overflow:
+    """A list of the transitions that do not fit a table, so that a few long rows do not widen it."""
+
+    probs: Any
+    action: Any
+    state: Any
+    successor: Any
+
+    def expect(self, value: Array, n_actions: int) -> Array:
+        terms = self.probs * _gather(value, self.successor)
+        return _scatter(terms, self.action * len(value) + self.state, n_actions * len(value)).reshape(n_actions, -1)
+
+    def push(self, flow: Array) -> Array:
+        return _scatter(self.mix(flow).probs, self.successor, flow.shape[-1])
+
+    def mix(self, policy: Array) -> Self:
+        probs = self.probs * policy[self.action, self.state]
+        return replace(self, probs=probs, action=jnp.zeros_like(self.action))
+
+    def block(self, n_states: int) -> Array:
+        return jnp.zeros((n_states, n_states), self.probs.dtype).at[self.state, self.successor].add(self.probs)
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Spread:
+    """Each pair sends `probs[a, s]` into its action's distribution of states, `targets[a]`.
+
+    Pseudo-counts and the rule for unseen pairs have this form, and so stay sparse. A chain keeps one
+    row for each of the actions that it mixes.
+    """
+
+    probs: Any
+    targets: Any
+
+    def expect(self, value: Array, n_actions: int) -> Array:
+        terms = self.probs * matmul(self.targets, value)[:, None]
+        return terms if len(terms) == n_actions else sum_rows(terms)[None]
+
+    def push(self, flow: Array) -> Array:
+        return matmul((self.probs * flow).sum(-1), self.targets)
+
+    def mix(self, policy: Array) -> Self:
+        return replace(self, probs=self.probs * policy)
+
+    def block(self, n_states: int) -> Array:
+        return matmul(self.probs.T, self.targets)

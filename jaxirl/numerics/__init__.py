@@ -1,0 +1,1 @@
+"""Products, linear solves, loops and statuses that every solver shares."""

@@ -1,0 +1,85 @@
+"""One-step backups, and the policies that action values define."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxirl.model.dynamics import Dynamics
+from jaxirl.numerics.linear import largest, rounding
+from jaxirl.numerics.loops import max_rows, sum_rows
+from jaxirl.numerics.status import Status, first_status
+
+TOLERANCE = 1e-8
+MAX_ITERATIONS = 1_000_000
+
+# At discount 1 no contraction bounds the error, so solvers go on as if episodes lasted this long.
+_UNDISCOUNTED_STEPS = 1e6
+
+
+class Plan(NamedTuple):
+    """Values and a policy. `error` bounds the error of the values."""
+
+    value: Array
+    policy: Array
+    error: Array
+    iterations: Array
+    status: Array
+
+
+def action_values(dynamics: Dynamics, reward: Array, discount: Any, value: Array) -> Array:
+    """`Q = r + discount * P V`, for a reward `[S]` or `[A, S]`."""
+    return reward + discount * dynamics.expect(value)
+
+
+def hard_max(dynamics: Dynamics, q: Array) -> Array:
+    return dynamics.live(max_rows(dynamics.restrict(q)))
+
+
+def soft_max(dynamics: Dynamics, q: Array, temperature: Any) -> Array:
+    """`temperature * log sum exp(Q / temperature)`, shifted so that it cannot overflow."""
+    top = lax.stop_gradient(max_rows(dynamics.restrict(q)))
+    return dynamics.live(top + temperature * jnp.log(sum_rows(_weights(dynamics, q, top, temperature))))
+
+
+def soft_policy(dynamics: Dynamics, q: Array, temperature: Any = 1.0) -> Array:
+    q = dynamics.live(q)
+    weights = _weights(dynamics, q, lax.stop_gradient(max_rows(dynamics.restrict(q))), temperature)
+    return weights / sum_rows(weights)
+
+
+def _weights(dynamics: Dynamics, q: Array, top: Array, temperature: Any) -> Array:
+    # The barrier keeps XLA from computing each exponential again in every consumer.
+    return lax.optimization_barrier(jnp.exp(dynamics.restrict((q - top) / temperature)))
+
+
+def greedy_policy(dynamics: Dynamics, q: Array, error: Any = 0.0) -> Array:
+    """Split evenly among the actions that values with this `error` cannot tell from the best."""
+    q = dynamics.restrict(dynamics.live(q))
+    top = max_rows(q)
+    best = (q >= top - 2 * error - 16 * jnp.finfo(q.dtype).eps * jnp.abs(top)).astype(q.dtype)
+    return best / sum_rows(best)
+
+
+def effective_horizon(discount: Any) -> Array:
+    """The factor by which a Bellman residual can understate the error of the values."""
+    return jnp.where(discount < 1, 1 / (1 - discount), _UNDISCOUNTED_STEPS)
+
+
+def residual_goal(value: Array, discount: Any, tolerance: Any) -> Array:
+    """The residual at which to stop. Values below 1 get a tolerance relative to their size."""
+    allowed = tolerance * jnp.minimum(1, largest(value)) / effective_horizon(discount)
+    return jnp.maximum(allowed, rounding(value))
+
+
+def verdict(value: Array, residual: Array, discount: Any, tolerance: Any) -> tuple[Array, Array]:
+    """The error bound and the status of values that have this residual."""
+    steps = effective_horizon(discount)
+    noise = rounding(value) * steps
+    half_the_digits = jnp.sqrt(jnp.finfo(value.dtype).eps) * largest(value)
+    status = first_status(
+        (~jnp.isfinite(residual + noise), Status.NOT_FINITE),
+        (residual > 64 * rounding(value) + residual_goal(value, discount, tolerance), Status.ITERATION_LIMIT),
+        (noise > jnp.maximum(tolerance, half_the_digits), Status.PRECISION_LIMIT),
+    )
+    return jnp.maximum(residual * steps, noise), status

@@ -1,0 +1,71 @@
+"""A policy's discounted values and visits: two sides of one linear system."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import lu_factor, lu_solve
+
+from jaxirl.model.dynamics import Dynamics
+from jaxirl.numerics.linear import Operator, fixed_point
+from jaxirl.numerics.loops import sum_rows
+
+# One right-hand side is faster by Krylov steps from about this many states on.
+DIRECT_STATES = 96
+
+_MAX_CYCLES = 10_000
+
+
+def chain_operator(chain: Dynamics, discount: Any) -> Operator:
+    return lambda value: discount * chain.expect(value)[0]
+
+
+def total_mass(x: Array) -> Array:
+    return jnp.abs(x).sum()
+
+
+def chain_solvers(
+    chain: Dynamics, discount: Any, goal: Any = 0.0, direct_states: int = DIRECT_STATES
+) -> tuple[Operator, Operator]:
+    """Solvers of `(I - discount * P) x = b` and of its transpose, to a residual of `goal`."""
+    chain, discount = lax.stop_gradient((chain, discount))
+    if chain.n_states <= direct_states:
+        matrix = chain.matrix()
+        factors = lu_factor(jnp.eye(chain.n_states, dtype=matrix.dtype) - discount * matrix)
+        return (lambda rhs: lu_solve(factors, rhs)), (lambda rhs: lu_solve(factors, rhs, trans=1))
+    return (
+        lambda rhs: fixed_point(chain_operator(chain, discount), rhs, rhs, goal, _MAX_CYCLES),
+        lambda rhs: fixed_point(lambda x: discount * chain.push(x[None]), rhs, rhs, goal, _MAX_CYCLES, total_mass),
+    )
+
+
+def implicit_solve(system: Operator, rhs: Array, solve: Operator, transposed: Operator) -> Array:
+    """Solve `system(x) = rhs`; derivatives come from the equation, not from the solver's steps."""
+    return lax.custom_linear_solve(system, rhs, lambda _, b: solve(b), lambda _, b: transposed(b))
+
+
+def policy_values(dynamics: Dynamics, policy: Array, reward: Array, discount: Any) -> Array:
+    """`V = r_pi + discount * P_pi V`."""
+    chain = dynamics.under(policy)
+    earned = dynamics.live(sum_rows(policy * reward))
+    ahead = chain_operator(chain, discount)
+    return implicit_solve(lambda value: value - ahead(value), earned, *chain_solvers(chain, discount))
+
+
+def discounted_visits(dynamics: Dynamics, policy: Array, start: Array, discount: Any) -> Array:
+    """Expected discounted visits `[A, S]`, from `d = start + discount * P_pi' d`."""
+    chain = dynamics.under(policy)
+    solve, transposed = chain_solvers(chain, discount)
+    states = implicit_solve(lambda d: d - discount * chain.push(d[None]), start, transposed, solve)
+    return dynamics.live(states) * policy
+
+
+def uniform_policy(dynamics: Dynamics) -> Array:
+    weights = dynamics.restrict(jnp.ones((dynamics.n_actions, dynamics.n_states), dynamics.storage.probs.dtype), 0)
+    return weights / sum_rows(weights)
+
+
+def one_hot_policy(action: Array, like: Array) -> Array:
+    """The policy shaped like `like[..., A, S]` that takes `action[..., S]`."""
+    return jax.nn.one_hot(action, like.shape[-2], dtype=like.dtype, axis=-2)

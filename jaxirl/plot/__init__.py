@@ -1,0 +1,19 @@
+"""Figures from results. Each function returns a Matplotlib figure, and leaves pyplot's state alone."""
+
+from jaxirl.plot.exploration import regret_curves
+from jaxirl.plot.fits import held_out, policy, reward
+from jaxirl.plot.speed import speed_ratios
+from jaxirl.plot.sweeps import (
+    best_discount,
+    bound_terms,
+    error_curves,
+    method_comparison,
+    overview,
+    task_maps,
+    validation_gap,
+)
+
+__all__ = [
+    "best_discount", "bound_terms", "error_curves", "held_out", "method_comparison", "overview", "policy",
+    "regret_curves", "reward", "speed_ratios", "task_maps", "validation_gap",
+]  # fmt: skip

@@ -1,0 +1,1 @@
+"""Runs batches of cells: precision, chunks, devices, workers and the run folder."""

@@ -1,0 +1,163 @@
+"""Turn a kernel for one cell into a compiled program for many, and run it on a device."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax import Array, lax
+from numpy.typing import NDArray
+
+from jaxirl.runtime.options import Runtime
+
+Indices = NDArray[np.int64]
+Outputs = dict[str, Any]
+Kernel = Callable[[Any, Any], Outputs]
+
+_CALL_BYTES = 1 << 19  # a CPU call's inputs and outputs stay in cache
+_CALL_CELLS = 64
+_VMAP_CELLS = 1 << 14
+_SPLIT_BYTES = 1 << 24  # a cell this large gains from XLA splitting its loops across cores
+
+
+@dataclass(eq=False)
+class Job:
+    """`size` independent cells, each computed by `kernel(shared, cell)`."""
+
+    kernel: Kernel  # hashable: equal kernels share a compiled program
+    shared: Any
+    size: int
+    cells: Callable[[Indices], Any]  # the inputs of some cells, stacked
+    io_bytes: int  # of one cell's inputs and outputs
+    work_bytes: int
+    cost: Callable[[Indices], NDArray[Any]] | None = None  # ranks cells by how long they run
+    first_chunk: int = 2  # the cells in a chunk until their speed has been measured
+    keep: Callable[[Outputs], Outputs] | None = None  # reduces stacked outputs on the host
+    placed: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass
+class Compilations:
+    """How many programs this process has compiled, and the seconds that took."""
+
+    count: int = 0
+    seconds: float = 0.0
+
+
+compilations = Compilations()
+
+
+def free_memory(device: Any) -> int:
+    stats = device.memory_stats()
+    return int(stats["bytes_limit"] - stats["bytes_in_use"] if stats else psutil.virtual_memory().available)
+
+
+def call_width(job: Job, runtime: Runtime, device: Any) -> int:
+    """How many cells one call of the compiled program holds."""
+    if not runtime.vectorised(device):
+        return int(np.clip(_CALL_BYTES // job.io_bytes, 1, _CALL_CELLS))
+    fit = max(1, free_memory(device) // (4 * (job.io_bytes + job.work_bytes)))
+    # Powers of two, so that a little more or less free memory does not compile again.
+    return min(1 << (fit.bit_length() - 1), 1 << (job.size - 1).bit_length(), runtime.chunk_size or _VMAP_CELLS)
+
+
+def compiler_options(platform: str, split: bool) -> dict[str, Any]:
+    if platform != "cpu":
+        return {}
+    # XLA drops optimisation barriers before it fuses, and splits even small loops across threads
+    # that here already have a cell each.
+    passes = "cse_barrier_expander" + ("" if split else ",cpu-parallel-task-assigner")
+    return {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": passes}
+
+
+def batched(kernel: Kernel, vectorised: bool) -> Callable[[Any, Any, Array], Outputs]:
+    """A function of the shared inputs, stacked cells, and how many of those are real."""
+    one = jax.jit(lambda shared, cell: kernel(shared, cell))
+
+    def program(shared: Any, cells: Any, count: Array) -> Outputs:
+        width = len(jax.tree.leaves(cells)[0])
+
+        def cell(index: Any) -> Outputs:
+            return one(shared, jax.tree.map(lambda x: x[index], cells))
+
+        def store(index: Array, outputs: Outputs) -> Outputs:
+            return jax.tree.map(
+                lambda kept, new: lax.dynamic_update_index_in_dim(kept, new, index, 0), outputs, cell(index)
+            )
+
+        if width == 1:
+            return jax.tree.map(lambda x: x[None], cell(0))
+        if vectorised:
+            return jax.vmap(one, (None, 0))(shared, cells)
+        empty = jax.tree.map(lambda x: jnp.zeros((width, *x.shape), x.dtype), jax.eval_shape(cell, 0))
+        return lax.fori_loop(0, count, store, empty)
+
+    return program
+
+
+@dataclass
+class _Slot:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    compiled: Any = None
+
+
+_slots_lock = threading.Lock()
+
+
+@functools.lru_cache(maxsize=256)
+def _slot(key: Any) -> _Slot:
+    return _Slot()
+
+
+def _compiled(job: Job, vectorised: bool, split: bool, device: Any, arguments: tuple[Any, ...]) -> Any:
+    leaves, structure = jax.tree.flatten(arguments)
+    shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+    with _slots_lock:
+        slot = _slot((job.kernel, vectorised, split, device, structure, shapes, jax.config.jax_enable_x64))
+    with slot.lock:  # the other threads wait, rather than compile the same program
+        if slot.compiled is None:
+            began = time.perf_counter()
+            options = compiler_options(device.platform, split)
+            slot.compiled = (
+                jax.jit(batched(job.kernel, vectorised), compiler_options=options).lower(*arguments).compile()
+            )
+            compilations.count += 1
+            compilations.seconds += time.perf_counter() - began
+    return slot.compiled
+
+
+def _padded(array: NDArray[Any], width: int) -> NDArray[Any]:
+    return array if len(array) == width else array.take(np.arange(width), axis=0, mode="clip")
+
+
+def joined(parts: list[Outputs]) -> Outputs:
+    return parts[0] if len(parts) == 1 else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def run_chunk(job: Job, indices: Indices, runtime: Runtime, device: Any = None) -> tuple[Outputs, float]:
+    """The outputs of some cells as NumPy arrays, and the seconds spent running them."""
+    device = device or runtime.devices()[0]
+    vectorised, width = runtime.vectorised(device), call_width(job, runtime, device)
+    split = job.size == 1 and job.work_bytes > _SPLIT_BYTES and runtime.workers != 1
+    parts, seconds = [], 0.0
+    # The scope is per thread and safe only as the outermost layer, so NumPy goes in and comes out.
+    with jax.enable_x64(runtime.precision == "float64"), jax.default_device(device):
+        if device not in job.placed:
+            on_host = device.platform == "cpu" and job.size <= width and job.work_bytes < _SPLIT_BYTES
+            job.placed[device] = job.shared if on_host else jax.device_put(job.shared, device)
+        for first in range(0, len(indices), width):
+            some = indices[first : first + width]
+            cells = jax.tree.map(functools.partial(_padded, width=width), job.cells(some))
+            arguments = (job.placed[device], cells, np.int32(len(some)))
+            program = _compiled(job, vectorised, split, device, arguments)
+            began = time.perf_counter()
+            outputs = {name: np.asarray(x)[: len(some)] for name, x in program(*arguments).items()}
+            parts.append(job.keep(outputs) if job.keep else outputs)
+            seconds += time.perf_counter() - began
+    return joined(parts), seconds
