@@ -212,7 +212,7 @@ def exploration(env: str, seeds: int, episodes: int, rounds: int, options: Optio
     mdps = [ji.envs.make(env, seed) for seed in range(seeds)]
     horizon = mdps[0].horizon or 0
     worlds = [(mdp.dynamics.to_dense(), mdp.reward, mdp.start, horizon) for mdp in mdps]
-    budget = {"episodes_per_round": episodes, "max_samples": episodes * rounds * horizon, "seeds": seeds}
+    budget: Options = {"episodes_per_round": episodes, "max_samples": episodes * rounds * horizon, "seeds": seeds}
 
     def numpy() -> Any:
         return np.array(
@@ -230,7 +230,7 @@ def exploration(env: str, seeds: int, episodes: int, rounds: int, options: Optio
     )
 
 
-def _on_device(options: Options, function: Any, *arguments: Any) -> Any:
+def on_device(options: Options, function: Any, *arguments: Any) -> Any:
     """A call of a compiled function whose arguments are already on the device, as in a user's own loop."""
     device = Runtime(device=options.get("device")).devices()[0]
     double = options.get("precision", "float64") == "float64"
@@ -259,7 +259,7 @@ def ace_instance(env: str, seed: int = 0, episodes: int = 50) -> tuple[Any, Any,
 
 def ace(env: str, options: Options) -> Case:
     transitions, start, counts = ace_instance(env)
-    solve = _on_device(options, kernels.solve_ace, ji.Dynamics.from_dense(transitions), start, counts, 50.0)
+    solve = on_device(options, kernels.solve_ace, ji.Dynamics.from_dense(transitions), start, counts, 50.0)
     return Case(
         lambda: solve().upper,
         [Rival("NumPy", [lambda: baseline.solve_ace(transitions, start, counts, 50.0)[2]], 1)],
@@ -295,7 +295,7 @@ def kernel(name: str, mdp: MDP, options: Options) -> Case:
         ),
     }
     ours, arguments, theirs = calls[name]
-    return Case(_on_device(options, jax.jit(ours), mdp.dynamics, *arguments), [numpy_rival(theirs, forms(mdp), 1)])
+    return Case(on_device(options, jax.jit(ours), mdp.dynamics, *arguments), [numpy_rival(theirs, forms(mdp), 1)])
 
 
 def fused(options: Options) -> Case:
@@ -327,7 +327,7 @@ def fused(options: Options) -> Case:
         )
 
     program = jax.jit(jax.vmap(jax.vmap(analyse, (None, None, None, 0)), (None, None, 0, None)))
-    call = _on_device(
+    call = on_device(
         options, program, mdps[0].dynamics, mdps[0].start, np.stack([m.reward for m in mdps]), np.array(DISCOUNTS)
     )
     return Case(

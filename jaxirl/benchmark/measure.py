@@ -5,7 +5,7 @@ import platform
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from jaxirl.runtime.options import Runtime, cores
 
 Work = Callable[[], Any]
 
-_REPEAT_SECONDS = 0.5
+_REPEAT_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,13 @@ class Case:
         return bool(np.abs(ours - theirs).max() <= self.tolerance + single)
 
 
+class Timed(NamedTuple):
+    """A result from a rival that times itself, to leave out its set-up."""
+
+    result: Any
+    seconds: float
+
+
 Suite = dict[str, Callable[[], Case]]
 
 
@@ -56,10 +63,11 @@ def timed(work: Work, warm_up: bool = True) -> tuple[Any, float, float]:
 
     def once() -> tuple[Any, float]:
         began = time.perf_counter()
-        return jax.block_until_ready(work()), time.perf_counter() - began
+        result = work()
+        return result if isinstance(result, Timed) else (result, time.perf_counter() - began)
 
     result, cold = once()
-    times = [] if warm_up or cold < 4 * _REPEAT_SECONDS else [cold]
+    times = [] if warm_up or cold < 2 * _REPEAT_SECONDS else [cold]
     while sum(times) < _REPEAT_SECONDS and len(times) < 200:
         times.append(once()[1])
     return result, cold, float(np.median(times))

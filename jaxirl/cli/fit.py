@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -57,7 +57,7 @@ def fit(
         "step": step,
     }
     demos = Demonstrations.from_table(log, check_steps=check_steps, **columns)
-    choices = {
+    choices: dict[str, Any] = {
         "discount": common.numbers("discount", discount),
         "horizon": common.numbers("horizon", horizon, int),
         "prior": common.items(prior),

@@ -47,7 +47,7 @@ def _horizon(folder: Path, quick: bool, overwrite: bool, options: dict[str, Any]
     comparison, questions = horizon.comparison(grid), horizon.questions(grid)
     write_missing(folder, {"comparison.csv": comparison, "questions.csv": questions})
     common.show(questions, "Wrong states and best timescales, pooled over the tasks")
-    for method, rows in comparison.groupby("method"):
+    for method, rows in comparison.groupby("algorithm"):
         typer.echo(f"{method}: {_agreement(rows)}")
 
     mdps, figures = first_environments(grid), {"methods": partial(plot.method_comparison, grid)}

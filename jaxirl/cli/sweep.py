@@ -55,7 +55,7 @@ def sweep(
     from jaxirl.drivers import sweeping
 
     seeds = common.numbers("seed", seed, int)
-    flags = {
+    flags: dict[str, Any] = {
         "task": common.items(task),
         "model": model or None,
         "method": common.items(method),
@@ -81,7 +81,8 @@ def sweep(
         grid = sweeping.sweep(tasks, methods, out=folder, overwrite=overwrite, dry_run=dry_run, **settings, **options)
     if dry_run:
         typer.echo(
-            f"{int(grid['cells']):,} cells ({int(grid['fits']):,} fits): about {float(grid['memory']) / 1e9:.1f} GB and {float(grid['seconds']):,.0f} s"
+            f"{int(grid['cells']):,} cells ({int(grid['fits']):,} fits):"
+            f" about {float(grid['memory']) / 1e9:.1f} GB and {float(grid['seconds']):,.0f} s"
         )
         return
     report(grid)
@@ -124,8 +125,8 @@ def report(grid: Any) -> None:
     tables = sweep_results.tables(grid)
     table = tables.get("selection.csv", tables["summary.csv"])
     table = table.drop(columns=[name for name in table if name.endswith("_sd") or name == "seed"])
-    for (task, method), rows in table.groupby(["task", "method"], sort=False):
-        rows = rows.drop(columns=["task", "method"]).dropna(axis=1, how="all")
+    for (task, method), rows in table.groupby(["task", "algorithm"], sort=False):
+        rows = rows.drop(columns=["task", "algorithm"]).dropna(axis=1, how="all")
         common.show(rows.head(30), f"{task}, {method}: means over {grid.sizes['environment']} environments")
     for status in set(Status) - {Status.CONVERGED, Status.FIXED_STEPS, Status.NOT_RUN}:
         if count := sum(
@@ -156,11 +157,11 @@ def figures(grid: Any) -> dict[str, Any]:
             drawn[f"maps_{task}"] = partial(plot.task_maps, mdp)
     if (
         "oracle_error_count" in grid
-        and grid["oracle_error_count"].notnull().any(set(grid["oracle_error_count"].dims) - {"method"}).all()
+        and grid["oracle_error_count"].notnull().any(set(grid["oracle_error_count"].dims) - {"algorithm"}).all()
     ):
         drawn["best_discount"] = partial(plot.best_discount, grid)
         if "cv_error_count" in grid:
             drawn["validation_gap"] = partial(plot.validation_gap, grid)
-    if grid.sizes["method"] > 1:
+    if grid.sizes["algorithm"] > 1:
         drawn["methods"] = partial(plot.method_comparison, grid)
     return drawn

@@ -15,6 +15,7 @@ from jaxirl.drivers.batches import Batch, Batched
 from jaxirl.drivers.fitting import fit_problems
 from jaxirl.drivers.problems import Problem
 from jaxirl.errors import InputError, require, require_count
+from jaxirl.files.results import to_json
 from jaxirl.irl.cloning import Cloning
 from jaxirl.irl.maxent import MaxEnt
 from jaxirl.irl.maxent_paper import PaperMaxEnt
@@ -74,7 +75,7 @@ def cross_validate(
     best = int(np.where(usable, score, -np.inf).argmax())
     plausible = usable & _indistinguishable(by_unit, best)
     winner = {name: Batched((), values[0]) for name, values in batch.take(settings, np.array([best])).items()}
-    refit = fit_problems([problem], Batch(), winner, runtime, None)
+    refit = fit_problems([problem], Batch(), winner, replace(runtime, progress=False), None)
 
     variables = batch.variables({"score": score, "status": codes}, {})
     variables["score_se"] = variables["score"].copy(data=_paired_error(by_unit, best).reshape(variables["score"].shape))
@@ -99,7 +100,7 @@ def cross_validate(
         "episodes": problem.demos.n_episodes,
         "score": "log-likelihood" if problem.method.soft else "decisions matched",
     }
-    return result.assign_attrs(kind="cross-validation", settings=json.dumps(record))
+    return result.assign_attrs(kind="cross-validation", settings=to_json(record))
 
 
 def _defaults(problem: Problem, discount: Any, horizon: Any, prior: Any) -> tuple[Any, Any, Any]:
@@ -183,7 +184,7 @@ def _held_out(
     jobs = [candidates(fold, dynamics) for fold, dynamics in enumerate(split.models(problem))]
     parts = run(jobs + [baselines(fold) for fold in range(split.n_folds)], runtime)
     fits, plain = parts[: split.n_folds], parts[split.n_folds :]
-    cloning, uniform = sum(part["score"].sum(1) for part in plain)
+    cloning, uniform = np.sum([part["score"].sum(1) for part in plain], axis=0)
     by_unit = np.concatenate([part["score"] for part in fits], axis=1).astype(float)
     return (
         by_unit,

@@ -95,8 +95,8 @@ class Explorer:
         ).items():
             if not (isinstance(value, Integral) and 0 <= int(value) < count):
                 raise InputError(
-                    f"{name} {value!r} at step {step}, state {state} is out of range: it must be a whole number from 0 to"
-                    f" {count - 1}. The {self.samples:,} samples so far are kept"
+                    f"{name} {value!r} at step {step}, state {state} is out of range: "
+                    f"it must be a whole number from 0 to {count - 1}. The {self.samples:,} samples so far are kept"
                 )
         self._visits[step, action, state] += 1
         if next_state is not None:
@@ -224,10 +224,7 @@ def _sizes(env: Any) -> tuple[int, ...]:
     if not isinstance(env, tuple):
         spaces = [getattr(env, name, None) for name in ("observation_space", "action_space")]
         discrete = all(hasattr(space, "n") and hasattr(space, "start") for space in spaces)
-        require(
-            discrete,
-            "exploring needs a Gymnasium environment with Discrete observations and actions, or a pair (states, actions)",
-        )
+        require(discrete, "exploring needs a Gymnasium environment with Discrete spaces, or a pair (states, actions)")
         env = tuple(int(space.n) for space in spaces)  # type: ignore[union-attr]
     for size in env:
         require_count("a number of states or actions", size)

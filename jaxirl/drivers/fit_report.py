@@ -74,12 +74,11 @@ def describe(result: xr.Dataset) -> str:
     ]
     if "seen_pairs" in result:
         lines.append(
-            f"Transitions are counted from the log, which shows {float(result['seen_pairs']):.0%} of the state-action pairs."
+            f"Transitions are counted from the log, which shows {float(result['seen_pairs']):.0%} of the pairs."
         )
     prior = f" (prior {result['best_prior'].item()})" if "best_prior" in result else ""
-    lines.append(
-        f"Best {x}: {result[f'best_{x}'].item():g}{prior}. Plausible: {_runs(scores[x].values, scores['plausible'].values)}."
-    )
+    plausible = _runs(scores[x].values, scores["plausible"].values)
+    lines.append(f"Best {x}: {result[f'best_{x}'].item():g}{prior}. Plausible: {plausible}.")
     if result["flat"]:
         lines.append(f"The held-out curve is flat: the data cannot choose the {x}.")
     best = float(scores["score"].where(scores["converged"]).max())

@@ -143,7 +143,10 @@ class _Uncertainty:
 
     def __call__(self, shared: Any, cell: Any) -> Outputs:
         setting = Setting(cell["discount"], cell["horizon"], cell["prior"])
-        return self.method.uncertainty(*shared, cell["counts"], setting, self.steps, cell["params"], cell["value"])
+        dynamics, features = shared
+        return self.method.uncertainty(
+            dynamics, features, cell["counts"], setting, self.steps, cell["params"], cell["value"]
+        )
 
 
 def _uncertainty_job(fits: Job, outputs: Outputs, weights: int, with_fisher: bool) -> Job:

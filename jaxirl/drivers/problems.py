@@ -53,7 +53,8 @@ class FitKernel:
 
     def __call__(self, shared: Any, cell: Any) -> Outputs:
         setting = Setting(cell["discount"], cell["horizon"], cell["prior"])
-        outputs = self.method.fit(*shared, cell["counts"], setting, self.steps)
+        dynamics, features = shared
+        outputs = self.method.fit(dynamics, features, cell["counts"], setting, self.steps)
         empty = cell["counts"].sum() == 0
         return outputs | {"status": first_status((empty, Status.TOO_LITTLE_DATA), otherwise=outputs["status"])}
 

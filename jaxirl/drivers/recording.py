@@ -52,7 +52,7 @@ def fingerprint(*parts: Any) -> str:
         for leaf in jax.tree.leaves(list(vars(part).values()) if isinstance(part, MDP) else part):
             array = np.ascontiguousarray(leaf)
             digest.update(str(array.shape).encode())
-            digest.update(array.view(np.uint8))
+            digest.update(array.view(np.uint8).data)
     return digest.hexdigest()[:16]
 
 

@@ -1,7 +1,6 @@
 """A sweep's cells: their environments, experts and demonstrations, and the kernel that scores a fit."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -132,6 +131,11 @@ def _job(task: Task, method: Method, batch: Batch, inputs: dict[str, Batched], o
     return Job(SweepKernel(FitKernel(method.program(), steps)), dynamics, size, cells, io_bytes, work_bytes, cost)
 
 
+@lru_cache(maxsize=4)
+def _expert(task: Task, key: int, finite_horizon: bool) -> Expert:
+    return expert(task.mdp(key), finite_horizon)
+
+
 @dataclass(frozen=True, eq=False)
 class _Cells:
     """Builds cells on demand from their coordinates, so memory does not grow with the sweep."""
@@ -145,36 +149,25 @@ class _Cells:
 
     def __call__(self, indices: Indices) -> Any:
         taken = self.batch.take(self.inputs, indices + self.offset)
-        names = ("seed", "environment", "coverage", "horizon", "validating")
-        cells = [self.cell(*place) for place in zip(*(taken[name].tolist() for name in names), strict=True)]
-        stacked = {
-            name: None if first is None else np.stack([cell[name] for cell in cells])
-            for name, first in cells[0].items()
+        places = list(
+            zip(*(taken[name].tolist() for name in ("seed", "environment", "coverage", "horizon")), strict=True)
+        )
+        numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
+        data, at = [self.data(*place) for place in numbers], [numbers[place] for place in places]
+        cells = jax.tree.map(lambda *leaves: np.stack(leaves)[at], *data)
+        cells["counts"] = cells["counts"][np.arange(len(at)), taken["validating"].astype(int)]
+        return cells | {name: taken[name] for name in ("discount", "horizon", "prior", "validating")}
+
+    def data(self, seed: int, environment: int, coverage: float, horizon: int) -> dict[str, Any]:
+        walker, policy, value = _expert(self.task, self.task.key(seed, environment), horizon > 0)
+        every, training, validation = demonstrations(walker, seed, environment, coverage, horizon)
+        return {
+            "counts": np.stack(
+                [problems.count(demos, self.method, horizon, self.steps) for demos in (every, training)]
+            ),
+            "held_out": np.bincount(validation.pair, minlength=policy.size).reshape(policy.shape).astype(float),
+            "features": problems.kernel_features(walker.mdp, self.method),
+            "expert": policy,
+            "reward": walker.mdp.reward.T,
+            "value": value,
         }
-        return stacked | {name: taken[name] for name in ("discount", "horizon", "prior", "validating")}
-
-    def cell(self, seed: float, environment: int, coverage: float, horizon: int, validating: bool) -> dict[str, Any]:
-        key = self.task.key(int(seed), environment)
-        data = _data(self.task, key, self.method, self.steps, int(seed), environment, coverage, horizon)
-        return data | {"counts": data["counts"][validating]}
-
-
-_expert: Callable[[Task, int, bool], Expert] = lru_cache(maxsize=16)(
-    lambda task, key, finite_horizon: expert(task.mdp(key), finite_horizon)
-)
-
-
-@lru_cache(maxsize=16)
-def _data(
-    task: Task, key: int, method: Method, steps: int | None, seed: int, environment: int, coverage: float, horizon: int
-) -> dict[str, Any]:
-    walker, policy, value = _expert(task, key, horizon > 0)
-    every, training, validation = demonstrations(walker, seed, environment, coverage, horizon)
-    return {
-        "counts": [problems.count(demos, method, horizon, steps) for demos in (every, training)],
-        "held_out": np.bincount(validation.pair, minlength=math.prod(policy.shape)).reshape(policy.shape).astype(float),
-        "features": problems.kernel_features(walker.mdp, method),
-        "expert": policy,
-        "reward": walker.mdp.reward.T,
-        "value": value,
-    }

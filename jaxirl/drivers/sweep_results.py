@@ -33,8 +33,8 @@ def piece(batch: Batch, outputs: Outputs, inputs: dict[str, Batched]) -> xr.Data
             select("oracle", result["error_count"], result["error_count"], result["status"], timescale)
         )
         if "validation_error" in result:
-            scores = (result[name] for name in ("validation_error", "train_error_count", "train_status"))
-            result = result.assign(select("cv", *scores, timescale))  # type: ignore[call-arg]
+            worst = result["status"].clip(min=result["train_status"])
+            result = result.assign(select("cv", result["validation_error"], result["error_count"], worst, timescale))
     return result
 
 
@@ -56,12 +56,12 @@ def merge(pieces: dict[tuple[str, str], xr.Dataset], listed: dict[str, bool]) ->
     for (task, method), piece in pieces.items():
         if mixed:
             piece = _with_both_timescales(piece)
-        laid.append(piece.expand_dims(task=[task], method=[method]))
+        laid.append(piece.expand_dims(task=[task], algorithm=[method]))
     if any("prior" in piece.dims for piece in laid):
         priors = next(piece["prior"] for piece in laid if "prior" in piece.dims)
         laid = [piece if "prior" in piece.dims else piece.expand_dims(prior=priors.values, axis=-1) for piece in laid]
     rows = [laid[at : at + len(methods)] for at in range(0, len(laid), len(methods))]
-    merged = laid[0] if len(laid) == 1 else _joined([_joined(row, "method") for row in rows], "task")
+    merged = laid[0] if len(laid) == 1 else _joined([_joined(row, "algorithm") for row in rows], "task")
     for name in [str(name) for name in merged.data_vars if str(name).endswith("status")]:
         codes = merged[name].fillna(int(Status.NOT_RUN)).values.astype(np.int8)
         if name == "status":
@@ -98,8 +98,8 @@ def _means(result: xr.Dataset, names: list[str], where: Any = None) -> pd.DataFr
         columns["cells"] = (result["status"] != Status.NOT_RUN.label).sum(repeats)
         columns["converged"] = where.sum(repeats)
     means = xr.Dataset(columns)
-    means = means.expand_dims([name for name in ("task", "method") if name not in means.dims])
-    dims = list(dict.fromkeys(["task", "method", *map(str, means[names[0]].dims)]))
+    means = means.expand_dims([name for name in ("task", "algorithm") if name not in means.dims])
+    dims = list(dict.fromkeys(["task", "algorithm", *map(str, means[names[0]].dims)]))
     return means.to_dataframe(dims).reset_index()
 
 
@@ -117,7 +117,7 @@ def tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
 
 def one_method(grid: xr.Dataset, method: str) -> xr.Dataset:
     """A method's own cells, without the coordinates that only other methods use."""
-    case = grid.sel(method=method) if "method" in grid.dims else grid
+    case = grid.sel(algorithm=method) if "algorithm" in grid.dims else grid
     ran = case["status"] != Status.NOT_RUN.label
     for dim in {"coverage", *_NEUTRAL} & set(case.dims):
         case = case.isel({dim: ran.any([other for other in ran.dims if other != dim]).values})

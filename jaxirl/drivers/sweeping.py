@@ -62,7 +62,8 @@ def sweep(
     Args:
         task: a task's name or an `MDP` with a reward; a list of names; or a dict from names to an MDP
             or to a list of MDPs, which are that task's environments.
-        method: a method or its name; a list; or a dict from names to methods.
+        method: a method or its name; a list; or a dict from names to methods. Its dimension is called
+            `algorithm`, because `.sel(method=...)` means something else in xarray.
         environments: how many; 10, or as many as the MDPs given. One MDP gets fresh demonstrations in each.
         seed: draws the environments and the demonstrations.
         coverage: demonstrated states as a share of all states. It, `discount` and `horizon` default
@@ -98,7 +99,7 @@ def sweep(
     if dry_run:
         return _estimate(jobs, runtime, cells // (1 + validate))
 
-    listed = {"task": isinstance(task, list | tuple | Mapping), "method": isinstance(method, list | tuple | Mapping)}
+    listed = {"task": isinstance(task, list | tuple | Mapping), "algorithm": isinstance(method, list | tuple | Mapping)}
     settings = {
         "kind": "sweep",
         "task": [task.name + (f" {fingerprint(*task.mdps)}" if task.mdps else "") for task in tasks],
@@ -161,7 +162,8 @@ def _grid(
     batch = Batch()
     for item in np.ravel(seed).tolist():
         require_count("seed", item, 0)
-    inputs = {"seed": batch.axis("seed", seed)}
+    seeds = batch.axis("seed", seed)
+    inputs = {"seed": Batched(seeds.dims, seeds.values.astype(np.int64))}
     batch.add_axis("environment", environments, np.arange(environments))
     inputs["environment"] = Batched(("environment",), np.arange(environments))
     default = WALK_COVERAGES if by_horizon else COVERAGES
@@ -194,15 +196,20 @@ def _estimate(jobs: list[Job], runtime: Runtime, cells: int) -> xr.Dataset:
         require_memory("one cell of this problem", job.io_bytes + job.work_bytes)
         memory = max(memory, needed * len(lanes))
         if (key := (job.kernel, job.work_bytes)) not in speeds:
-            began, times = time.perf_counter(), []
-            for sample in np.random.default_rng(0).integers(job.size, size=(24, width)):
-                times.append(run_chunk(job, sample, runtime)[1] / width)
-                if len(times) == 1:
-                    seconds += time.perf_counter() - began  # compilation
-                if sum(times) * width > 2:
-                    break
-            speeds[key] = float(np.mean(times[1:] or times))
+            began = time.perf_counter()
+            run_chunk(job, np.zeros(1, np.int64), runtime)
+            seconds += time.perf_counter() - began  # compilation
+            speeds[key] = _seconds_per_cell(job, width, runtime)
         seconds += speeds[key] * job.size / n_lanes
     fits = sum(job.size for job in jobs)
     memory += psutil.Process().memory_info().rss + fits * _RESULT_BYTES
     return xr.Dataset({"cells": cells, "fits": fits, "memory": memory, "seconds": seconds})
+
+
+def _seconds_per_cell(job: Job, count: int, runtime: Runtime) -> float:
+    """Time ever longer runs of neighbouring cells, which share their data as they do in the real sweep."""
+    rng, spent, timed = np.random.default_rng(0), 0.0, 0
+    while spent < 1 and timed < job.size:
+        spent += run_chunk(job, (rng.integers(job.size) + np.arange(count)) % job.size, runtime)[1]
+        timed, count = timed + count, 2 * count
+    return spent / timed

@@ -105,7 +105,7 @@ def as_runs(result: xr.Dataset) -> xr.Dataset:
 def summary(result: xr.Dataset) -> pd.DataFrame:
     """Samples to the threshold: the mean and standard error over the seeds that reached it, and the misses."""
     runs = as_runs(result)
-    needed = runs["samples_to_threshold"].to_pandas()
+    needed = pd.DataFrame(runs["samples_to_threshold"].values)
     table = pd.DataFrame({name: runs[name].values for name in _RUN})
     return table.assign(
         samples=needed.mean(axis=1),
@@ -118,7 +118,7 @@ def summary(result: xr.Dataset) -> pd.DataFrame:
 def table_a1(runs: xr.Dataset) -> pd.DataFrame:
     """The summary beside the published table, which counts a seed that misses at its first round."""
     first_round = runs["regret"].notnull().idxmax("samples")
-    counted = runs["samples_to_threshold"].fillna(first_round).to_pandas()
+    counted = pd.DataFrame(runs["samples_to_threshold"].fillna(first_round).values)
     table = summary(runs).assign(as_counted=counted.mean(axis=1), as_counted_se=counted.sem(axis=1))
     cells = [
         (*key, strategy, *cell)

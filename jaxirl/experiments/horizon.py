@@ -27,12 +27,12 @@ def comparison(grid: xr.Dataset) -> pd.DataFrame:
 
     The published side counts as ten environments with our own standard deviation.
     """
-    sources = {
+    sources: dict[str, Any] = {
         "lp-paper": (published.LP_DISCOUNTS, published.LP_ERRORS),
         "maxent-paper": (published.MAXENT_HORIZONS, published.MAXENT_ERRORS),
     }
     rows = []
-    for method in [name for name in sources if name in np.atleast_1d(grid["method"].values)]:
+    for method in [name for name in sources if name in np.atleast_1d(grid["algorithm"].values)]:
         case, (columns, table) = one_method(grid, method), sources[method]
         x = timescale(case)
         for (task, coverage), figures in table.items():
@@ -42,13 +42,13 @@ def comparison(grid: xr.Dataset) -> pd.DataFrame:
                     ours = case["error_count"].sel(cell).values
                     error = ours.std(ddof=1) * np.sqrt(1 / ours.size + 1 / published.ENVIRONMENTS)
                     rows.append((method, task, coverage, at, figure, ours.mean(), (ours.mean() - figure) / error))
-    return pd.DataFrame(rows, columns=["method", "task", "coverage", "timescale", "published", "ours", "z"])
+    return pd.DataFrame(rows, columns=["algorithm", "task", "coverage", "timescale", "published", "ours", "z"])
 
 
 def questions(grid: xr.Dataset) -> pd.DataFrame:
     """The figures behind the paper's Q1 to Q3, pooled over tasks, for each method with a timescale."""
     rows = []
-    for method in [name for name in grid["method"].values if name != "cloning"]:
+    for method in [name for name in grid["algorithm"].values if name != "cloning"]:
         case = one_method(grid, method)
         x = timescale(case)
         if x == "discount":  # with every state shown there is nothing to infer
@@ -57,14 +57,14 @@ def questions(grid: xr.Dataset) -> pd.DataFrame:
         best = errors.idxmin(x).mean("task")
         validated = case["cv_error_count"].notnull()
         rows.append({
-            "method": method,
+            "algorithm": method,
             "errors at longest": float(errors.isel({x: -1}).mean()),
             "errors at best": float(errors.min(x).mean()),
             "best, least data": float(best[0]),
             "best, middling": float(best[len(best) // 2]),
             "best, most data": float(best[-1]),
-            "80% data, longest": float(case["train_error_count"].isel({x: -1}).where(validated).mean()),
-            "80% data, cv": float(case["cv_error_count"].mean()),
+
+            "cross-validated": float(case["cv_error_count"].mean()),
             "oracle": float(case["oracle_error_count"].where(validated).mean()),
         })  # fmt: skip
     return pd.DataFrame(rows)

@@ -157,16 +157,9 @@ def solve_ace(
         safest = bounds.best_visits(dynamics, start, plausible.reward + mask)
         best_earned = (safest * plausible.reward).sum()
         # The multiplier trades width for reward, so its steps scale with the ratio of the two.
-        reach = (
-            REACH
-            * (first.rival.visits * widths(first.explorer.visits)).sum()
-            / (steps * jnp.ptp(plausible.reward) + 1e-12)
-        )
+        reach = (first.rival.visits * widths(first.explorer.visits)).sum() / (steps * jnp.ptp(plausible.reward) + 1e-12)
     last, _ = iterate(batch, (first, zero, zero + jnp.inf), done, max_iterations)
     state, lower, upper = last
     status = first_status((~jnp.isfinite(upper), Status.NOT_FINITE), (~certified(last), Status.ITERATION_LIMIT))
     visits = state.explorer.average
     return Ace(normalised(visits, uniform), visits, lower, upper, state.passes.astype(jnp.int32), status)
-
-
-REACH = 1.0

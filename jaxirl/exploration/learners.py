@@ -24,9 +24,10 @@ from jaxirl.planning.evaluation import uniform_policy
 Learner = Callable[[Knowledge, Dynamics], Array]
 
 _LEAD = 0.01  # of the expert's action over the others, where the reward is corrected
-_STATE_PRIOR = 0.3  # small, because a state's weight counts at every later step
-_ACTION_SCALE = 3.0  # times wider than that
-_MOST_SURPRISE = 5.0  # in log-probability; two clear answers outweigh any fitted reward
+_STATE_PRIOR = 0.15  # small, because a state's weight counts at every later step
+_ACTION_SCALE = 7.0  # times wider than that
+_MOST_SURPRISE = 5.0  # in log-probability, so that a few answers outweigh any fitted reward
+_OTHER_STEPS = 2.0  # in log-odds
 
 
 def unit_range(reward: Array) -> Array:
@@ -99,8 +100,11 @@ class CorrectedMaxEnt:
         setting = Setting(1.0, horizon, jnp.asarray(Prior.of(method.prior).parameters, answers.dtype))
         fit = method.fit(model, None, answers, setting, horizon)
         reward = jnp.broadcast_to(fit["reward"], answers.shape)
-        belief = model.restrict(jnp.maximum(fit["log_policy"], -_MOST_SURPRISE) + evidence(knowledge))
-        chosen = (belief == belief.max(1, keepdims=True)) | (answers.sum(1, keepdims=True) == 0)
+        # What the expert did in a state at other steps counts for less than one answer at this step.
+        elsewhere = normalised(answers.sum(0, keepdims=True), jnp.zeros(()))
+        belief = jnp.maximum(fit["log_policy"], -_MOST_SURPRISE) + _OTHER_STEPS * elsewhere + evidence(knowledge)
+        belief = model.restrict(belief)
+        chosen = (belief == belief.max(1, keepdims=True)) | ~elsewhere.any(1, keepdims=True)
 
         def best_chosen(h: Array, q: Array) -> Array:
             return max_rows(jnp.where(chosen[h], model.restrict(q), -jnp.inf))

@@ -37,7 +37,7 @@ def draw(chances: Array, uniform: Array, complete: bool = True) -> Array:
 
 
 def cells_to_sample(
-    table: Array, independent: bool, index: Array, total: Array, key: Array, offset: Array
+    table: Array, independent: bool, index: Any, total: Any, key: Array, offset: Array
 ) -> tuple[Array, ...]:
     """The step, action and state of samples `index` out of `total`: drawn at random, or dealt out in proportion."""
     ladder = jnp.cumsum(table.ravel())
@@ -76,7 +76,7 @@ def collect(
             slot = outcome(step, state, action, noise[1])
         else:
 
-            def move(carry: tuple[Array, Array], h: Array) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+            def move(carry: Any, h: Array) -> tuple[Any, Any]:
                 state, going = carry
                 going &= True if dynamics.ended is None else ~dynamics.ended[state]
                 action = draw(proposal.table[h, :, state], noise[0, h])

@@ -142,7 +142,7 @@ def with_feature_table(mdp: MDP, source: Any, *, own_states: bool = True) -> MDP
         raise InputError(
             f"row {table.index[repeated.argmax()]}: the feature table lists this {' and '.join(keys)} twice"
         )
-    needed = mdp.dynamics.allowed & ~mdp.dynamics.terminal[:, None]
+    needed: Any = mdp.dynamics.allowed & ~mdp.dynamics.terminal[:, None]
     needed = needed if "action" in keys else needed.any(1)
     features = np.zeros((*needed.shape, len(names)))
     needed[place] = False

@@ -18,12 +18,16 @@ FORMAT_VERSION = 1
 _VERSIONS = json.dumps({"jaxirl": jaxirl.__version__} | {name: version(name) for name in ("jax", "optax", "numpy")})
 
 
+def to_json(settings: Any) -> str:
+    return json.dumps(settings, default=lambda array: array.tolist())
+
+
 def provenance(kind: str, settings: dict[str, Any], device: str) -> dict[str, Any]:
     """The attributes that every result carries."""
     return {
         "kind": kind,
         "format_version": FORMAT_VERSION,
-        "settings": json.dumps(settings),
+        "settings": to_json(settings),
         "versions": _VERSIONS,
         "device": device,
     }
@@ -52,7 +56,7 @@ def load(path: str | Path) -> xr.Dataset:
         result = xr.load_dataset(path, engine="h5netcdf")
     except (OSError, ValueError) as error:
         raise InputError(f"{path} is damaged, or is not a netCDF-4 file") from error
-    found = result.attrs.get("format_version")
+    found: Any = result.attrs.get("format_version")
     require(found is not None, f"{path} is not a jaxirl result")
     require(
         found <= FORMAT_VERSION,

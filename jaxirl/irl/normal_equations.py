@@ -25,10 +25,7 @@ def normal_solver(rows: Dense, shift: Any) -> Operator:
     # Rounding can cost a nearly singular matrix its definiteness; this much restores it.
     inflation = 1 + 64 * jnp.finfo(probs.dtype).eps
     if n_states > DENSE_STATES and type(rows) is not Dense:
-        shape = jax.ShapeDtypeStruct((n_states,), probs.dtype)
-        return lambda rhs: jax.pure_callback(
-            _sparse_solve, shape, probs, successors, rhs, shift, inflation, vmap_method="sequential"
-        )
+        return lambda rhs: _on_host(successors, probs, rhs, jnp.stack([shift, inflation]).astype(probs.dtype))
     if width > UNROLL_LIMIT or type(rows) is Dense:
         spelled = jax.vmap(lambda row: _spell_out(replace(rows, probs=row), successors))(probs)
         spelled = spelled.reshape(-1, n_states)
@@ -53,17 +50,31 @@ def _spell_out(row: Dense, successors: Array) -> Array:
     return jnp.zeros((n_states, n_states), row.probs.dtype).at[np.arange(n_states)[None], successors].add(row.probs)
 
 
-def _sparse_solve(probs: Any, successors: Any, rhs: Any, shift: Any, inflation: Any) -> NDArray[Any]:
+def _on_host(successors: Array, *floats: Array) -> Array:
+    """A callback may run in a thread where x64 is off and would round, so floats cross as their bits."""
+    dtype, bits = floats[0].dtype, [lax.bitcast_convert_type(x, jnp.uint16) for x in floats]
+
+    def callback(successors: Any, *bits: Any) -> NDArray[Any]:
+        solution = _sparse_solve(np.asarray(successors), *(np.ascontiguousarray(x).view(dtype)[..., 0] for x in bits))
+        return solution.astype(dtype)[:, None].view(np.uint16)
+
+    like_rhs = jax.ShapeDtypeStruct(bits[1].shape, jnp.uint16)
+    return lax.bitcast_convert_type(
+        jax.pure_callback(callback, like_rhs, successors, *bits, vmap_method="sequential"), dtype
+    )
+
+
+def _sparse_solve(successors: Any, probs: Any, rhs: Any, regularisers: Any) -> NDArray[Any]:
     from scipy.sparse.linalg import splu
 
-    n_rows, _, n_states = probs.shape
-    row = np.arange(n_rows * n_states).reshape(n_rows, 1, n_states)
-    row, column, data = (x.ravel() for x in np.broadcast_arrays(row, np.asarray(successors), np.asarray(probs)))
-    matrix = sparse.csr_array((data[data != 0], (row[data != 0], column[data != 0])), (n_rows * n_states, n_states))
+    (n_rows, _, n_states), (shift, inflation) = probs.shape, regularisers
+    row, slot, state = np.nonzero(probs)
+    places = (row * n_states + state, successors[slot, state])
+    matrix = sparse.csr_array((probs[row, slot, state], places), (n_rows * n_states, n_states))
     normal = matrix.T @ matrix
-    normal += sparse.diags_array(normal.diagonal() * (np.asarray(inflation) - 1) + np.asarray(shift))
+    normal += sparse.diags_array(normal.diagonal() * (inflation - 1) + shift)
     try:
         factors = splu(normal.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
     except RuntimeError:  # singular: NaN tells the interior-point loop, as a failed Cholesky does
-        return np.full_like(np.asarray(rhs), np.nan)
-    return np.asarray(factors.solve(np.asarray(rhs)), rhs.dtype)
+        return np.full_like(rhs, np.nan)
+    return np.asarray(factors.solve(rhs))

@@ -1,6 +1,7 @@
 """Transition probabilities counted from a log."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -53,7 +54,7 @@ def estimate_dynamics(demos: Demonstrations, fold: Codes | None = None) -> list[
     return [model(index) for index in range(len(counts))]
 
 
-def _frequencies(counts: NDArray[np.floating]) -> NDArray[np.floating]:
+def _frequencies(counts: NDArray[Any]) -> NDArray[np.floating]:
     counts = np.where(counts.any(1, keepdims=True), counts, counts.sum(0))
     return counts / counts.sum(1, keepdims=True)
 

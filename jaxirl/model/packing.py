@@ -17,7 +17,7 @@ OVERFLOW_COST = 16
 
 BLOCK_ENTRIES = 1 << 20  # bounds the temporary arrays, whatever the size of the matrix
 
-Ints = NDArray[np.integer]
+Ints = NDArray[Any]
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float64) -> NDArray[Any]:

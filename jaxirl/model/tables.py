@@ -147,8 +147,8 @@ def _distinct(name: str, column: pd.Series, blank_ok: bool = False) -> tuple[NDA
 def plain(labels: NDArray[Any]) -> NDArray[Any]:
     """Labels as integers if all are whole numbers: 3, 3.0 and "3" name one state, but "03" does not."""
     if labels.dtype.kind == "U":
-        whole = pd.Series(labels, dtype=object).str.fullmatch(r"-?(0|[1-9][0-9]{0,17})(\.0+)?").all()
-        return np.strings.partition(labels, ".")[0].astype(np.int64) if whole and len(labels) else labels
+        integers = pd.Series(labels, dtype=object).str.fullmatch(r"-?(0|[1-9][0-9]{0,17})(\.0+)?").all()
+        return np.strings.partition(labels, ".")[0].astype(np.int64) if integers and len(labels) else labels
     whole = labels.dtype.kind != "f" or bool(((labels == np.round(labels)) & (np.abs(labels) < 2**53)).all())
     return labels.astype(np.int64) if whole else labels
 

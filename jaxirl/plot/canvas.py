@@ -1,7 +1,6 @@
 """The look that all figures share."""
 
 import io
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -51,7 +50,7 @@ def label(axis: Axes, x: str = "", y: str = "", title: str = "") -> None:
     axis.set_title(title, fontsize=10)
 
 
-def label_ticks(axis: Any, labels: Sequence[Any], **style: Any) -> None:
+def label_ticks(axis: Any, labels: Any, **style: Any) -> None:
     at = np.arange(0, len(labels), -(-len(labels) // MAX_TICKS))
     axis.set_ticks(at, [text(labels[index]) for index in at], **style)
 

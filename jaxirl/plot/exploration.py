@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
@@ -31,7 +32,7 @@ def regret_curves(runs: xr.Dataset, max_samples: float | None = None) -> Figure:
         regret = runs["regret"].isel(run=run).dropna("samples", how="all").sel(samples=slice(None, max_samples))
         generative = name in STRATEGIES and STRATEGIES[name].generative
         # A seed that has stopped keeps its last regret, or the mean would show only the slow ones.
-        held = regret.copy(data=regret.transpose("seed", "samples").to_pandas().ffill(axis=1).to_numpy())
+        held = regret.copy(data=pd.DataFrame(regret.values).ffill(axis=1).to_numpy())
         colour = COLOURS[names.index(name) % len(COLOURS)] if name != "follow-expert" else COLOURS[-1]
         band(
             axis,

@@ -24,8 +24,8 @@ _ERRORS = "wrong states"
 
 def _cases(grid: xr.Dataset) -> tuple[tuple[int, int], Iterator[tuple[int, int, str, xr.Dataset]]]:
     """The numbers of methods and tasks; and each pair's row, column, title and cells."""
-    grid = with_dims(grid, "task", "method")
-    tasks, methods = grid["task"].values, grid["method"].values
+    grid = with_dims(grid, "task", "algorithm")
+    tasks, methods = grid["task"].values, grid["algorithm"].values
     cases = (
         (row, column, f"{text(task)}, {text(method)}", with_dims(one_method(grid.sel(task=task), method), "coverage"))
         for row, method in enumerate(methods)
@@ -138,8 +138,7 @@ def _chooser(case: xr.Dataset) -> str:
 
 
 def _at_longest(case: xr.Dataset, chooser: str) -> xr.DataArray:
-    """The errors at the longest timescale, from the same data that the chooser's fits saw."""
-    errors = case["train_error_count" if chooser == "cv" else "error_count"]
+    errors = case["error_count"]
     return errors.sortby(timescale(case)).isel({timescale(case): -1}).where(case[f"{chooser}_error_count"].notnull())
 
 
@@ -209,7 +208,7 @@ def method_comparison(grid: xr.Dataset) -> Figure:
             best,
             "coverage",
             COLOURS[row % len(COLOURS)],
-            text(case["method"].item()),
+            text(case["algorithm"].item()),
             marker="o",
             markersize=3,
         )

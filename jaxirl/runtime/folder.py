@@ -87,7 +87,7 @@ def open_folder(path: Path, settings: dict[str, Any], overwrite: bool) -> Iterat
         raise InputError(f"another run is writing to {path}; wait for it, or use another folder") from error
     folder = RunFolder(path)
     try:
-        _claim(folder, json.loads(json.dumps(settings)), overwrite)
+        _claim(folder, json.loads(results.to_json(settings)), overwrite)
         yield folder
     finally:
         lock.release()

@@ -119,7 +119,7 @@ def _compiled(job: Job, vectorised: bool, split: bool, device: Any, arguments: t
     leaves, structure = jax.tree.flatten(arguments)
     shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
     with _slots_lock:
-        slot = _slot((job.kernel, vectorised, split, device, structure, shapes, jax.config.jax_enable_x64))
+        slot = _slot((job.kernel, vectorised, split, device, structure, shapes, jax.enable_x64.value))
     with slot.lock:  # the other threads wait, rather than compile the same program
         if slot.compiled is None:
             began = time.perf_counter()
@@ -141,11 +141,11 @@ def joined(parts: list[Outputs]) -> Outputs:
 
 
 def run_chunk(job: Job, indices: Indices, runtime: Runtime, device: Any = None) -> tuple[Outputs, float]:
-    """The outputs of some cells as NumPy arrays, and the seconds spent running them."""
+    """The outputs of some cells as NumPy arrays, and the seconds that they took, less compilation."""
     device = device or runtime.devices()[0]
     vectorised, width = runtime.vectorised(device), call_width(job, runtime, device)
     split = job.size == 1 and job.work_bytes > _SPLIT_BYTES and runtime.workers != 1
-    parts, seconds = [], 0.0
+    parts, began = [], time.perf_counter()
     # The scope is per thread and safe only as the outermost layer, so NumPy goes in and comes out.
     with jax.enable_x64(runtime.precision == "float64"), jax.default_device(device):
         if device not in job.placed:
@@ -155,9 +155,9 @@ def run_chunk(job: Job, indices: Indices, runtime: Runtime, device: Any = None) 
             some = indices[first : first + width]
             cells = jax.tree.map(functools.partial(_padded, width=width), job.cells(some))
             arguments = (job.placed[device], cells, np.int32(len(some)))
+            paused = time.perf_counter()
             program = _compiled(job, vectorised, split, device, arguments)
-            began = time.perf_counter()
+            began += time.perf_counter() - paused
             outputs = {name: np.asarray(x)[: len(some)] for name, x in program(*arguments).items()}
             parts.append(job.keep(outputs) if job.keep else outputs)
-            seconds += time.perf_counter() - began
-    return joined(parts), seconds
+    return joined(parts), time.perf_counter() - began

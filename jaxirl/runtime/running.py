@@ -68,7 +68,8 @@ def run(jobs: Sequence[Job], runtime: Runtime, store: Store | None = None) -> li
         submit, n_lanes = _on_dask(jobs, runtime) if runtime.client else _on_threads(jobs, runtime, total, stack)
         advance = progress_bar(runtime, sum(job.size for job in jobs), total, stack)
         finished: queue.SimpleQueue[tuple[Any, int, Indices, int]] = queue.SimpleQueue()
-        idle, running = list(range(n_lanes)), set()
+        idle = list(range(n_lanes))
+        running: set[Any] = set()
         stack.callback(lambda: [future.cancel() for future in running])
 
         def chunks() -> Iterator[tuple[int, Indices]]:

@@ -1,0 +1,1 @@
+"""Speed and accuracy against outside tools. Run `python -m benchmarks --help`."""

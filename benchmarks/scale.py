@@ -1,0 +1,176 @@
+"""Memory, start-up and scaling, each measured in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from threadpoolctl import threadpool_limits
+
+import jaxirl as ji
+from benchmarks.peers import large_mdp
+from jaxirl.benchmark.jobs import on_device
+from jaxirl.benchmark.measure import timed
+from jaxirl.planning import backups as steps
+from jaxirl.runtime.programs import compiler_options
+
+Row = tuple[str, float, str]
+
+
+def command(folder: str, line: str) -> float:
+    """The seconds that a jaxirl command takes. Its compilation cache lives in `folder`."""
+    began, env = time.perf_counter(), os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
+    subprocess.run(
+        [sys.executable, "-m", "jaxirl", *line.split()], cwd=folder, env=env, check=True, capture_output=True
+    )
+    return time.perf_counter() - began
+
+
+def probe(script: str) -> dict[str, Any]:
+    """Run a script that fills the dict `out`, and add its peak memory in GB. Linux only."""
+    peak = "out['peak'] = int(next(l for l in open('/proc/self/status') if 'VmHWM' in l).split()[1]) / 1e6"
+    prelude = "import json, time, numpy as np, jaxirl as ji\nout, now = {}, time.perf_counter"
+    source = "\n".join([prelude, script, peak, "print(json.dumps(out))"])
+    return dict(json.loads(subprocess.run([sys.executable, "-c", source], check=True, stdout=subprocess.PIPE).stdout))
+
+
+def start_up() -> Iterator[Row]:
+    def seconds(source: str) -> float:
+        return timed(lambda: subprocess.run([sys.executable, "-c", source], check=True))[2]
+
+    yield "import jaxirl, seconds over import jax", seconds("import jax, jaxirl") - seconds("import jax"), "at most 0.3"
+    with tempfile.TemporaryDirectory() as folder:
+        yield "jaxirl --help, seconds", command(folder, "--help"), ""
+        command(folder, "example .")
+        lines = {
+            "sweep": "sweep",
+            "fit, on the example": "fit log.csv --model transitions.csv --features features.csv",
+            "explore, 10 rounds of aceirl": "explore --strategy aceirl --max-samples 10000",
+        }
+        for name, line in lines.items():
+            for cache in ("empty", "filled"):
+                yield (
+                    f"jaxirl {name}, seconds with the cache {cache}",
+                    command(folder, f"{line} --overwrite --out {line[:3]}"),
+                    "",
+                )
+    yield "the default sweep, peak GB", probe("ji.sweep(progress=False)")["peak"], "under 2"
+
+
+def cores() -> Iterator[Row]:
+    seconds = [timed(lambda n=n: ji.sweep(workers=n, progress=False))[2] for n in (1, 2)]
+    yield "the default sweep, two cores over one", seconds[0] / seconds[1], "1.7"
+
+
+def cells() -> Iterator[Row]:
+    script = """
+axes = dict(method="cloning", size=4, discount=np.linspace(0, 0.99, 100), validate=False, progress=False)
+ji.sweep(environments=1, **axes)
+began = now()
+grid = ji.sweep(environments={}, out={!r}, **axes)
+out.update(seconds=now() - began, result=grid.nbytes / 1e9)
+"""
+    with tempfile.TemporaryDirectory() as folder:
+        small, big = (probe(script.format(count, f"{folder}/{count}")) for count in (100, 1_000))
+    yield "1,000,000 cells over 100,000, time", big["seconds"] / small["seconds"], "at most 11"
+    yield (
+        "the same, peak memory beyond the result",
+        (big["peak"] - big["result"]) / (small["peak"] - small["result"]),
+        "at most 1.2",
+    )
+
+
+def states() -> Iterator[Row]:
+    build = "from benchmarks.peers import large_mdp, DISCOUNTS\nmdp = large_mdp({!r}, {})\n"
+    solve = """
+plan = ji.solve(mdp, discount=DISCOUNTS, tolerance=1e-6)
+assert plan.converged.all()
+out.update(size=mdp.dynamics.nbytes / 1e9, result=plan.nbytes / 1e9)
+"""
+    for family in ("garnet", "grid"):
+        run = probe(build.format(family, 10**6) + solve)
+        yield f"{family}, 1,000,000 states, 20 discounts, peak GB", run["peak"], f"under {3 * run['size'] + 1:.2f}"
+        yield "  of which the result", run["result"], ""
+    fit = """
+policy = ji.solve(mdp, discount=0.9, temperature=1.0).policy
+demos = ji.envs.simulate(mdp, policy, episodes=mdp.dynamics.n_states // 4, length=20)
+ji.fit(mdp, demos.subset(demos.episode == 0), discount=0.1, prior=1.0)
+began = now()
+fit = ji.fit(mdp, demos, discount=0.9, prior=1.0)
+assert fit.converged
+out.update(step=(now() - began) / int(fit.iterations))
+"""
+    small, big = (probe(build.format("grid", count) + fit) for count in (10**4, 10**5))
+    yield "MaxEnt on a grid of 100,000 states, peak GB", big["peak"], "under 4"
+    yield "the same, time per step over that at 10,000", big["step"] / small["step"], "about 10"
+
+
+def rows() -> Iterator[Row]:
+    rng, count = np.random.default_rng(0), 10**7
+    table = pd.DataFrame({"episode": np.arange(count) // 50, "state": rng.integers(500, size=count)})
+    with tempfile.TemporaryDirectory() as folder:
+        table.assign(action=pd.Categorical.from_codes(rng.integers(3, size=count), ["left", "right", "wait"])).to_csv(
+            f"{folder}/log.csv", index=False
+        )
+        script = f"import pandas\nread = {{}}\nbegan = now()\nread('{folder}/log.csv')\nout['seconds'] = now() - began"
+        ours, theirs = (probe(script.format(read)) for read in ("ji.Demonstrations.from_table", "pandas.read_csv"))
+    yield "ten million rows, load time over pandas.read_csv", ours["seconds"] / theirs["seconds"], "at most 2"
+    yield "the same, peak GB", ours["peak"], "under 3"
+
+
+def dask() -> Iterator[Row]:
+    """Each worker is pinned to a core of its own."""
+    from distributed import Client, LocalCluster
+
+    seconds = []
+    for count in (1, 2):
+        with (
+            LocalCluster(count, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster,
+            Client(cluster) as client,
+        ):
+            for pid, core in zip(client.run(os.getpid).values(), sorted(os.sched_getaffinity(0)), strict=False):
+                for thread in os.listdir(f"/proc/{pid}/task"):
+                    os.sched_setaffinity(int(thread), {core})
+            began = time.perf_counter()
+            ji.sweep(environments=150, client=client, progress=False)
+            seconds.append(time.perf_counter() - began)
+    yield "a sweep on one Dask worker, seconds", seconds[0], ""
+    yield "two workers over one", seconds[0] / seconds[1], "1.7"
+
+
+def backups() -> Iterator[Row]:
+    """One core's backups, against a large matrix product's arithmetic and a long dot product's reading."""
+    square, long = np.ones((2_000, 2_000)), np.ones((2, 5 * 10**7))
+    with threadpool_limits(1):
+        flops, reading = 2 * 2_000**3 / timed(lambda: square @ square)[2], long.nbytes / timed(lambda: long[0] @ long[1])[2]
+    yield "arithmetic limit, GFLOP/s", flops / 1e9, ""
+    yield "memory limit, GB/s", reading / 1e9, ""
+
+    def repeated(soft: bool, dynamics: Any, reward: Any, count: int) -> Any:
+        def backup(_: Any, value: Any) -> Any:
+            q = jax.lax.optimization_barrier(steps.action_values(dynamics, reward, 0.9, value))
+            return steps.soft_max(dynamics, q, 1.0) if soft else steps.hard_max(dynamics, q)
+
+        return jax.lax.fori_loop(0, count, backup, jax.numpy.zeros(dynamics.n_states))
+
+    for family, n_states, count in (("grid", 225, 20_000), ("grid", 10**6, 10), ("garnet", 10**6, 10)):
+        mdp = large_mdp(family, n_states)
+        for soft in (False, True):
+            program = jax.jit(partial(repeated, soft), compiler_options=compiler_options("cpu", split=False))
+            seconds = timed(on_device({}, program, mdp.dynamics, mdp.reward.T, count))[2] / count
+            name = f"{'soft' if soft else 'hard'} backup, {family}, {n_states:,} states"
+            if n_states < 10**4:
+                yield f"{name}: share of arithmetic", 2 * mdp.dynamics.storage.probs.size / seconds / flops, ""
+            else:
+                yield f"{name}: share of memory", (mdp.dynamics.nbytes + mdp.reward.nbytes) / seconds / reading, ""
+
+
+MEASURES = (backups, start_up, cores, cells, states, rows, dask)

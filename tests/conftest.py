@@ -1,0 +1,38 @@
+import os
+
+import jax
+import pytest
+from hypothesis import settings
+
+import jaxirl as ji
+from benchmarks.peers import BUS_LOG, bus_model
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=20, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Commands under test share compiled programs with each other, never with the user's own runs."""
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def switch():
+    """Two states: action 0 stays and action 1 switches."""
+    return ji.Dynamics.from_dense([[[1, 0], [0, 1]], [[0, 1], [1, 0]]])
+
+
+@pytest.fixture(scope="session")
+def bus():
+    """Rust's (1987) bus log, and his model with the features of the replacement cost and of running."""
+    if not BUS_LOG.exists():
+        pytest.skip("the bus log is not distributed with jaxirl, and ../shared/data/bus does not hold it")
+    mdp, log = bus_model()
+    return mdp, ji.Demonstrations.from_table(log, episode="bus_id")
