@@ -150,7 +150,8 @@ def backups() -> Iterator[Row]:
     """One core's backups, against a large matrix product's arithmetic and a long dot product's reading."""
     square, long = np.ones((2_000, 2_000)), np.ones((2, 5 * 10**7))
     with threadpool_limits(1):
-        flops, reading = 2 * 2_000**3 / timed(lambda: square @ square)[2], long.nbytes / timed(lambda: long[0] @ long[1])[2]
+        flops = 2 * 2_000**3 / timed(lambda: square @ square)[2]
+        reading = long.nbytes / timed(lambda: long[0] @ long[1])[2]
     yield "arithmetic limit, GFLOP/s", flops / 1e9, ""
     yield "memory limit, GB/s", reading / 1e9, ""
 

@@ -45,7 +45,7 @@ def test_the_accuracy_update_matches_a_linear_program(x64):
 
 
 def test_the_true_error_lies_under_the_bound(x64):
-    horizon, samples, held = 3, 20_000, []
+    horizon, samples, held = 3, 100_000, []
     for seed in range(100):
         rng, transitions = np.random.default_rng(seed), random_transitions(seed, steps=(horizon,))
         estimate, reward = rng.multinomial(samples, transitions) / samples, rng.random((horizon, 4, 2))

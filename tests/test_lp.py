@@ -59,7 +59,7 @@ def test_a_contradiction_drops_the_margin_and_keeps_the_rest():
     fit, dropped = assert_matches_highs(dynamics, ji.Demonstrations.from_arrays([0, 1, 2], [1, 1, 1]), [0.5])
     assert dropped == [True]
     assert fit.status.item() == "margin-dropped"
-    assert fit.objective.item() == pytest.approx(4 / 3)
+    assert fit.objective.item() == pytest.approx(1.5)  # by hand: V(3) = 1, and V(2) = -1 + V(3) / 2
 
 
 def test_the_l1_penalty_collapses_the_reward(switch):

@@ -85,7 +85,7 @@ def test_own_mdps_and_seeds_are_axes(reference):
     mdps = [ji.envs.make("gridworld-simple", seed, size=5) for seed in range(3)]
     copies = [ji.MDP(ji.Dynamics.from_sparse(mdp.dynamics.to_sparse()), mdp.reward) for mdp in mdps]
     grid = ji.sweep(copies, seed=[7, 0], **(SMALL | {"size": None}))
-    np.testing.assert_allclose(grid.objective.sel(seed=0), reference.objective, rtol=1e-6)
+    np.testing.assert_allclose(grid.objective.sel(seed=0, task="custom"), reference.objective, rtol=1e-6)
     assert not np.allclose(grid.objective.sel(seed=7), reference.objective)
 
 

@@ -78,14 +78,12 @@ def explore(
     }
     folder = out or Path("results/explore")
     with common.runtime_options(device, precision, workers, scheduler) as options:
-        compare = partial(
-            aceirl.compare, runs, models=models, learned=len(names) == 1 or not models, **choices, **options
-        )
+        learned = len(names) == 1 or not models  # users' models may label their states differently
         result = recorded(
             folder,
             settings | choices,
             overwrite,
-            lambda store: aceirl.as_grid(compare(store)),
+            lambda store: aceirl.as_grid(aceirl.compare(runs, store, models, learned=learned, **choices, **options)),
             lambda result: {"summary.csv": aceirl.summary(result), "curves.csv": aceirl.curves(result)},
         )
     common.show(aceirl.summary(result), f"Samples to regret {threshold:g}, over the seeds that reached it")

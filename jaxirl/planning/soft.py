@@ -1,5 +1,6 @@
 """Discounted soft values, differentiable by the implicit function theorem."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import Array, lax
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import largest, rounding
 from jaxirl.numerics.loops import iterate
+from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups
 from jaxirl.planning.backups import TOLERANCE, Plan
 from jaxirl.planning.evaluation import DIRECT_STATES, chain_solvers, implicit_solve
@@ -30,6 +32,10 @@ def soft_plan(
     fixed = lax.stop_gradient((dynamics, reward, discount, temperature, guess))
     value, residual, steps = _newton(*fixed, tolerance, max_iterations)
     error, status = backups.verdict(value, residual, fixed[2], tolerance)
+    # At discount 1, a cycle that earns reward drives the values up until rounding hides the residual.
+    most_per_step = largest(fixed[1]) + fixed[3] * math.log(dynamics.n_actions)
+    endless = (fixed[2] == 1) & (largest(value) > most_per_step * backups.effective_horizon(fixed[2]))
+    status = first_status((endless, Status.ITERATION_LIMIT), otherwise=status)
     value = differentiable(dynamics, reward, discount, temperature, value)
     q = backups.action_values(dynamics, reward, discount, value)
     return Plan(value, backups.soft_policy(dynamics, q, temperature), error, steps, status)

@@ -80,9 +80,8 @@ def band(
     kept = np.isfinite(table).any(1)
     table, at = np.ma.masked_invalid(table[kept]), values[x].values[kept]
     mean, spread = table.mean(1), table.std(1) * (1.96 / np.sqrt(table.count(1)) if interval else 1)
-    axis.plot(
-        at, mean, color=colour, label=name, **({"linewidth": 1.6, "marker": "o" if len(at) == 1 else None} | style)
-    )
+    style = {"linewidth": 1.6, "marker": "o" if len(at) == 1 else None} | style
+    axis.plot(at, mean, color=colour, label=name, **style)
     axis.fill_between(at, mean - spread, mean + spread, color=colour, alpha=0.14, linewidth=0)
 
 

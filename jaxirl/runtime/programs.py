@@ -71,8 +71,8 @@ def compiler_options(platform: str, split: bool) -> dict[str, Any]:
     if platform != "cpu":
         return {}
     # XLA drops optimisation barriers before it fuses, and splits even small loops across threads
-    # that here already have a cell each.
-    passes = "cse_barrier_expander" + ("" if split else ",cpu-parallel-task-assigner")
+    # that here already have a cell each. Its emitter for the tiniest loops rejects a barrier.
+    passes = "cse_barrier_expander,small-while-loop-hoisting" + ("" if split else ",cpu-parallel-task-assigner")
     return {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": passes}
 
 
