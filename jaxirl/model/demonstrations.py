@@ -178,9 +178,11 @@ class Demonstrations:
         places = tables.locate(self.states, states)
         state, action = places[self.state_code], tables.locate(self.actions, actions)[self.action_code]
         following = np.append(places, np.array([ENDED, CUT_OFF], np.int32))[self.next_code]
-        self._refuse(state < 0, f"state {{state}} {_outside('states', states)}")
-        self._refuse(action < 0, f"action {{action}} {_outside('actions', actions)}")
-        self._refuse((following < 0) & (self.next_code >= 0), f"next state {{next}} {_outside('states', states)}")
+        self._refuse(state < 0, f"state {{state}} {_outside('states', self.states, states)}")
+        self._refuse(action < 0, f"action {{action}} {_outside('actions', self.actions, actions)}")
+        self._refuse(
+            (following < 0) & (self.next_code >= 0), f"next state {{next}} {_outside('states', self.states, states)}"
+        )
         return replace(self, state_code=state, action_code=action, next_code=following, states=states, actions=actions)
 
     def on(self, mdp: MDP) -> Self:
@@ -213,7 +215,8 @@ class Demonstrations:
             self._refuse(forbidden[inverse], "the model forbids an ending after action {action} in state {state}")
 
 
-def _outside(what: str, labels: NDArray[Any]) -> str:
+def _outside(what: str, logged: NDArray[Any], labels: NDArray[Any]) -> str:
     if labels.dtype.kind == "i" and np.array_equal(labels, np.arange(len(labels))):
-        return f"is out of range: the model's {what} are 0 to {len(labels) - 1}"
+        hint = f"; an MDP can label its {what}" if logged.dtype.kind == "U" else ""
+        return f"is out of range: the model's {what} are 0 to {len(labels) - 1}{hint}"
     return f"is an unknown label: it is not among the model's {what}"

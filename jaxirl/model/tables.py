@@ -3,7 +3,6 @@
 import csv
 import itertools
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from jaxirl.model.validation import require_memory
 
 _SEPARATORS = ",;\t|"
 _HEADER_LINES = 100  # how far down a header may stand
-_MEMORY_PER_FILE_BYTE = 4
+_MEMORY_PER_FILE_BYTE = 10
 _FLAGS = dict.fromkeys(("1", "true", "yes", "t", "y"), True) | dict.fromkeys(("0", "false", "no", "f", "n"), False)
 
 
@@ -29,7 +28,8 @@ def read_columns(
     source: Any, required: Mapping[str, str], optional: Mapping[str, Sequence[str]]
 ) -> dict[str, pd.Series]:
     """The columns of a DataFrame or a file, by role. Their index holds the row numbers for messages."""
-    table = read_table(source, list(required.values()))
+    used = {_key(name) for names in (required.values(), *optional.values()) for name in names}
+    table = read_table(source, list(required.values()), used)
     columns = {}
     for role, names in ({**optional} | {role: [name] for role, name in required.items()}).items():
         position = find_column(table, names)
@@ -54,8 +54,11 @@ def _missing(name: str, columns: Any) -> str:
     return f"the table has no column {name!r}; its columns are {found or 'missing'}"
 
 
-def read_table(source: Any, header: Sequence[str]) -> pd.DataFrame:
-    """A table without its empty rows. In a text file, the header is the first line that names `header`."""
+def read_table(source: Any, header: Sequence[str], used: set[str] | None = None) -> pd.DataFrame:
+    """A table without its empty rows. In a text file, the header is the first line that names `header`.
+
+    Where `used` is given, only those columns are sure to hold their whole text.
+    """
     if isinstance(source, pd.DataFrame):
         table = (
             source.reset_index() if any(source.index.names) and not set(source.index.names) & set(source) else source
@@ -66,10 +69,11 @@ def read_table(source: Any, header: Sequence[str]) -> pd.DataFrame:
         require(path.is_file(), f"{path} is not a file")
         require_memory(f"reading {path}", _MEMORY_PER_FILE_BYTE * path.stat().st_size)
         try:
-            table = _read_parquet(path) if path.suffix.lower() in (".parquet", ".pq") else _read_text(path, header)
+            parquet = path.suffix.lower() in (".parquet", ".pq")
+            table = _read_parquet(path) if parquet else _read_text(path, header, used)
         except UnicodeDecodeError as error:
             raise InputError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from error
-        except (ValueError, csv.Error, pd.errors.ParserWarning) as error:
+        except (ValueError, csv.Error) as error:
             raise InputError(f"{path}: {str(error).strip().splitlines()[0]}") from error
     empty = np.ones(len(table), bool)
     for _, column in table.items():
@@ -83,7 +87,7 @@ def _blank(column: pd.Series) -> NDArray[np.bool_]:
     if pd.api.types.is_numeric_dtype(column):
         return column.isna().to_numpy()
     codes, labels = pd.factorize(column)
-    return np.append([not str(label).strip() for label in labels], True).astype(bool)[codes]
+    return np.append([isinstance(x, str | bytes) and not x.strip() for x in labels], True).astype(bool)[codes]
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
@@ -95,7 +99,7 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     return table.set_axis(pd.RangeIndex(1, len(table) + 1))
 
 
-def _read_text(path: Path, header: Sequence[str]) -> pd.DataFrame:
+def _read_text(path: Path, header: Sequence[str], used: set[str] | None) -> pd.DataFrame:
     with path.open(encoding="utf-8-sig") as file:
         lines = list(itertools.islice(file, _HEADER_LINES))
     candidates = [
@@ -110,24 +114,28 @@ def _read_text(path: Path, header: Sequence[str]) -> pd.DataFrame:
     )
     for name in header:
         require(_key(name) in map(_key, names), _missing(name, names))
-    with path.open(encoding="utf-8-sig") as file, warnings.catch_warnings():
-        warnings.simplefilter("error", pd.errors.ParserWarning)  # it would drop the cells of a long row
-        # Categories keep each cell's own text, such as "NA" or "007", and cost little memory.
-        table = pd.read_csv(
-            file,
-            sep=separator,
-            skiprows=number + 1,
-            header=None,
-            names=range(len(names)),
-            index_col=False,
-            dtype="category",
-            keep_default_na=False,
-            na_values=[""],
-            skipinitialspace=True,
-            skip_blank_lines=False,
-        )
+    # Categories keep each cell's text, such as "NA" or "007", in little memory. pandas 3.1 turns them into
+    # numbers where all can be, so the header is read as a row too. Other columns only show that a row is not empty.
+    kinds = {
+        at: "S1" if used is not None and _key(name) not in used else "category" if name[:1].isalpha() else object
+        for at, name in enumerate(map(str.strip, names))
+    }
+    table = pd.read_csv(
+        path,
+        encoding="utf-8-sig",
+        compression=None,
+        sep=separator,
+        skiprows=number,
+        header=None,
+        dtype=kinds,
+        keep_default_na=False,
+        na_values=[""],
+        skipinitialspace=True,
+        skip_blank_lines=False,
+        low_memory=False,  # merging the categories of many pieces is slower
+    )
     table.columns = pd.Index([name.strip() for name in names])
-    return table.set_axis(pd.RangeIndex(number + 2, number + 2 + len(table)))
+    return table.set_axis(pd.RangeIndex(number + 1, number + 1 + len(table))).iloc[1:]
 
 
 def _distinct(name: str, column: pd.Series, blank_ok: bool = False) -> tuple[NDArray[np.intp], NDArray[Any]]:

@@ -41,6 +41,10 @@ class Job:
     keep: Callable[[Outputs], Outputs] | None = None  # reduces stacked outputs on the host
     placed: dict[Any, Any] = field(default_factory=dict, repr=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Dask moves jobs between workers, and a device's arrays cannot follow."""
+        return vars(self) | {"placed": {}}
+
 
 @dataclass
 class Compilations:
