@@ -89,7 +89,7 @@ def test_fit_keeps_awkward_labels_as_text(jaxirl, tmp_path):
     log.replace({"wear 01": "=1+1", "wear 02": r"$\nonsense$", "run": "$x$"}).to_csv(tmp_path / "log.csv", index=False)
     status, printed = jaxirl("fit log.csv --discount 0.5,0.8 --prior 3 --bootstrap 5 --out fit")
     assert status == 0
-    assert "a constant shift of all weights" in printed
+    assert "do not identify: a constant shift of" in printed
     assert "'=1+1" in pd.read_csv(tmp_path / "fit" / "policy.csv")["state"].tolist()
     assert "=1+1" in ji.load(tmp_path / "fit").state.values
     assert "whose discount is" in jaxirl("fit log.csv --discount 0.9 --prior 3 --bootstrap 5 --out fit")[0]
@@ -131,6 +131,7 @@ def test_nothing_is_lost_to_kills(tmp_path, kills):
         str(tmp_path),
     ]
     stored = set()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would pass on ignoring it
     for kill in range(kills):
         with subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as run:
             while run.poll() is None and set(tmp_path.glob("chunks/*.npz")) <= stored:

@@ -1,5 +1,6 @@
 """Results as netCDF files and as tidy CSV."""
 
+import io
 import json
 from importlib.metadata import version
 from pathlib import Path
@@ -42,10 +43,13 @@ def save(result: xr.Dataset, path: str | Path, *, overwrite: bool = False) -> No
         if variable.size > 1_000:
             # Variable-length strings cannot be compressed, and a status repeats a million times.
             encoding[name] = {"zlib": True, "complevel": 1} | ({"dtype": "S1"} if variable.dtype == object else {})
-    # HDF5 can crash the process when a disk fills, so it writes to memory.
-    content = result.drop_encoding().to_netcdf(engine="h5netcdf", encoding=encoding)
+    # HDF5 can crash the process when a disk fills, so it writes to memory. That needs no lock, and beside a
+    # Dask client `to_netcdf` would ask the cluster for one.
+    content = io.BytesIO()
+    with xr.backends.H5NetCDFStore.open(content, mode="w", lock=False) as store:
+        result.drop_encoding().dump_to_store(store, encoding=encoding)
     with replacing(path) as draft:
-        draft.write_bytes(content)
+        draft.write_bytes(content.getbuffer())
 
 
 def load(path: str | Path) -> xr.Dataset:
