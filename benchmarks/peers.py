@@ -87,10 +87,8 @@ def jaxdp(mdps: Sequence[ji.MDP], discounts: Sequence[float]) -> Rival:
 
     def one(transitions: Any, cell: Any) -> Any:
         reward = jax.numpy.broadcast_to(cell[0][None, :, None], transitions.shape)
-        model, method = (
-            MDP(transitions, reward, mdps[0].start, jax.numpy.zeros(n_states)),
-            PolicyIteration(gamma=cell[1]),
-        )
+        model = MDP(transition=transitions, reward=reward, initial=mdps[0].start, terminal=jax.numpy.zeros(n_states))
+        method = PolicyIteration(gamma=cell[1])
         first = method.init(model, jax.numpy.full((n_actions, n_states), 1 / n_actions))
         return jax.lax.while_loop(
             lambda pair: abs(pair[0].v_val - pair[1].v_val).max() > 1e-9,

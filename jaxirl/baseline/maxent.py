@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from scipy.optimize import minimize
+from threadpoolctl import ThreadpoolController
 
 from jaxirl.baseline.planning import Floats, ahead, chain, discounted_sum, flat, greedy, pairs, soft_values, softmax
+
+_BLAS = ThreadpoolController().select(user_api="blas")
 
 
 def maxent(
@@ -32,7 +35,9 @@ def maxent(
         likelihood = (counts * pairs(reward)).sum() + surplus @ value
         return precision * weights @ weights / 2 - likelihood, precision * weights - slope
 
-    result = minimize(loss, np.zeros(len(units)), jac=True, method="L-BFGS-B", options={"maxiter": 10_000})
+    # NumPy and SciPy each bring a BLAS, whose idle threads fight: small fits would take 15 times as long.
+    with _BLAS.limit(limits=1 if len(counts) < 500 or sparse.issparse(transitions) else None):
+        result = minimize(loss, np.zeros(len(units)), jac=True, method="L-BFGS-B", options={"maxiter": 10_000})
     objective = -loss(result.x)[0]
     return result.x / units, policy, objective
 

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
+from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from jaxirl.errors import require
@@ -29,6 +30,7 @@ class Rival:
     name: str
     variants: Sequence[Work]
     target: float = np.nan
+    uses_blas: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,10 @@ def run(suite: Suite, only: str = "") -> pd.DataFrame:
         case = suite[name]()
         ours, cold, warm = timed(case.ours)
         for rival in case.rivals:
-            runs = [timed(variant, warm_up=False) for variant in rival.variants]
+            with threadpool_limits(1, "blas"):  # BLAS threads slow small problems down, so try both ways
+                runs = [timed(variant, warm_up=False) for variant in rival.variants]
+            if rival.uses_blas:
+                runs.append(timed(rival.variants[int(np.argmin([run[2] for run in runs]))], warm_up=False))
             agrees = all(case.agrees(ours, theirs) for theirs, _, _ in runs)
             seconds = min(seconds for _, _, seconds in runs)
             rows.append((name, rival.name, max(cold - warm, 0), warm, seconds, seconds / warm, rival.target, agrees))
@@ -104,4 +109,4 @@ def as_dataset(table: pd.DataFrame, options: dict[str, Any]) -> xr.Dataset:
 
 def numpy_rival(work: Callable[[Any], Any], forms: Iterable[Any], target: float = 10) -> Rival:
     """The baseline, on each form of the dynamics."""
-    return Rival("NumPy", [lambda form=form: work(form) for form in forms], target)  # type: ignore[misc]
+    return Rival("NumPy", [lambda form=form: work(form) for form in forms], target, True)  # type: ignore[misc]
