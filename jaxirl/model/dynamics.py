@@ -14,7 +14,7 @@ from scipy import sparse
 
 from jaxirl.errors import finite_array, require
 from jaxirl.model import packing, validation
-from jaxirl.model.storage import Dense, Overflow, Spread
+from jaxirl.model.storage import Dense, Overflow, Spread, Table
 
 
 @register_dataclass
@@ -189,13 +189,19 @@ class Dynamics:
 
     def under(self, policy: Array) -> Self:
         """The one-action chain that follows `policy[A, S]`."""
-        extras = tuple(extra.mix(policy) for extra in self.extras)
-        return replace(self, storage=self.storage.mix(policy), extras=extras, permitted=None)
+        chain = self._chain(self.storage.mix(policy), policy)
+        # Many actions with successors of their own can list more slots than there are states.
+        if isinstance(chain.storage, Table) and chain.storage.probs.shape[1] * packing.GATHER_COST > self.n_states:
+            return replace(chain, storage=Dense(chain.matrix().T[None]), extras=())
+        return chain
 
     def taking(self, action: Array) -> Self:
         """The one-action chain that takes `action[S]`."""
         policy = jax.nn.one_hot(action, self.n_actions, dtype=self.storage.probs.dtype, axis=0)
-        return replace(self.under(policy), storage=self.storage.pick(action))
+        return self._chain(self.storage.pick(action), policy)
+
+    def _chain(self, storage: Dense, policy: Array) -> Self:
+        return replace(self, storage=storage, extras=tuple(extra.mix(policy) for extra in self.extras), permitted=None)
 
     def matrix(self) -> Array:
         """A one-action chain's `[S, S']` matrix."""

@@ -19,6 +19,7 @@ from jaxirl.runtime.programs import Indices, Job, Outputs, call_width, free_memo
 
 CHUNK_SECONDS = 2.0  # the most work that an interruption costs a thread
 _SMALL_BYTES = 1 << 26
+_CHUNK_BYTES = 1 << 21  # outputs this small are still in cache when they are gathered
 
 Submit = Callable[[int, Indices, int], Any]
 
@@ -79,6 +80,8 @@ def run(jobs: Sequence[Job], runtime: Runtime, store: Store | None = None) -> li
                     # Chunks shrink towards the end, so that the lanes finish together.
                     share = left if n_lanes == 1 else -(-max(left, total // 4) // (2 * n_lanes))
                     size = call_width(gathering.job, runtime, device) if vectorised else min(gathering.chunk, share)
+                    if not (vectorised or store or runtime.client):
+                        size = min(size, 1 + _CHUNK_BYTES // gathering.job.io_bytes)
                     indices = gathering.take(min(size, runtime.chunk_size or size))
                     left -= len(indices)
                     yield number, indices
