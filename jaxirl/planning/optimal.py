@@ -14,9 +14,10 @@ from jaxirl.planning.evaluation import chain_operator
 
 METHODS = ("auto", "value-iteration", "policy-iteration", "modified-policy-iteration")
 
-SWEEPS = 16
+# Sweeps of a policy between backups. Krylov steps take over the slow cases of "auto", so it needs few.
+SWEEPS = {"auto": 6, "policy-iteration": 0, "modified-policy-iteration": 16}
 KRYLOV_DISCOUNT = 0.88
-KRYLOV_AFTER = 4
+KRYLOV_AFTER = 8
 KRYLOV_GAIN = 0.01
 
 
@@ -61,7 +62,7 @@ def optimal_plan(
         ahead = chain_operator(lax.optimization_barrier(dynamics.taking(state.action)), discount)
         earned = dynamics.live(reward if reward.ndim == 1 else pick_rows(reward, state.action))
         # A greedy policy at discount 1 may never end, so only backups are safe there.
-        sweeps = jnp.where(discount < 1, 0 if method == "policy-iteration" else SWEEPS, 0)
+        sweeps = jnp.where(discount < 1, SWEEPS[method], 0)
         if method == "policy-iteration":
             return fixed_point(ahead, earned, state.value, goal(state) / 2, jnp.where(discount < 1, 10_000, 0))
         value = lax.fori_loop(0, sweeps, lambda _, value: earned + ahead(value), state.value)
