@@ -52,6 +52,13 @@ def test_parquet_dataframes_and_named_columns_agree(tmp_path):
         assert demos.next_code.tolist() == [1, -1, -1]
 
 
+def test_missing_marks_among_numbers_are_empty_and_accents_have_one_spelling(tmp_path):
+    demos = ji.Demonstrations.from_table(saved(tmp_path, "state,action,next_state\n1,caf\u00e9,2\n2,cafe\u0301,NA\n"))
+    assert (demos.states.tolist(), demos.actions.tolist(), demos.next_code.tolist()) == ([1, 2], ["café"], [1, -1])
+    with pytest.raises(ji.InputError, match="row 3: the episode cell is empty"):
+        ji.Demonstrations.from_table(saved(tmp_path, "episode,state,action\n1,a,b\nnan,a,b\n"))
+
+
 def test_labels_that_only_look_alike_stay_apart(tmp_path):
     demos = ji.Demonstrations.from_table(saved(tmp_path, "state,action\n007,1\n7,1.0\n1.10,1\n1.1,1\n"))
     assert (len(demos.states), len(demos.actions)) == (4, 1)

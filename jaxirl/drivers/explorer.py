@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -188,12 +187,6 @@ class Explorer:
             if terminated or truncated:
                 return
             state = int(following) - first_state
-
-    def dynamics(self) -> Dynamics:
-        """The estimated per-step dynamics."""
-        with jax.enable_x64(True):
-            model = self.strategy.model(jax.device_put(self._knowledge()))
-            return replace(jax.tree.map(np.asarray, model), can_end=True)
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         results.save(self.result(), path, overwrite=overwrite)

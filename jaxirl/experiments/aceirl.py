@@ -22,6 +22,8 @@ PRESETS = {
     "random-mdp": (1, 3_000),
     "obstacle-grid": (1, 3_000),
 }
+# On the small environments every seed has long passed the threshold by here, and the rest would double the time.
+_SHORTER = {"chain": 2_000, "random-mdp": 1_000, "obstacle-grid": 1_000}
 REWARD_FREE = ("reward-free-ucrl", "ace-rf")
 _RUN = ("env", "strategy", "episodes_per_round")
 
@@ -38,7 +40,7 @@ def paper_runs(quick: bool = False) -> list[Run]:
     """Table A.1 and Figure E.3, with our own strategies and the faithful TRAVEL beside them."""
     runs = []
     for (env, episodes), cells in published.TABLE_A1.items():
-        budget = PRESETS[env][1] // (4 if quick else 1)
+        budget = _SHORTER.get(env, PRESETS[env][1]) // (4 if quick else 1)
         if not quick or episodes <= 50:
             theirs = [name for name, cell in zip(published.TABLE_STRATEGIES, cells, strict=True) if cell]
             runs += [Run(env, name, episodes, budget, "random") for name in (*theirs, "travel")]

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from jaxirl.model.validation import require_memory
 _SEPARATORS = ",;\t|"
 _HEADER_LINES = 100  # how far down a header may stand
 _MEMORY_PER_FILE_BYTE = 10
+# Among numbers these mark a missing value, as R, NumPy and spreadsheets write it. Among words they are labels.
+_MISSING = ("NA", "NaN", "nan", "N/A", "n/a", "NULL", "#N/A", "#DIV/0!", "#VALUE!", "#REF!")
 _FLAGS = dict.fromkeys(("1", "true", "yes", "t", "y"), True) | dict.fromkeys(("0", "false", "no", "f", "n"), False)
 
 
@@ -143,10 +146,13 @@ def _distinct(name: str, column: pd.Series, blank_ok: bool = False) -> tuple[NDA
     codes, uniques = pd.factorize(column)
     values = np.asarray(uniques)
     if values.dtype.kind not in "biuf":
-        values = np.strings.strip(np.array([str(value) for value in values], dtype=str))
-        if (values == "").any():
-            codes = np.append(np.where(values == "", -1, np.cumsum(values != "") - 1), -1)[codes]
-            values = values[values != ""]
+        values = np.array([unicodedata.normalize("NFC", str(value).strip()) for value in values], dtype=str)
+        blank = values == ""
+        marked = np.isin(values, _MISSING)
+        if marked.any() and pd.notna(pd.to_numeric(values[~blank & ~marked], errors="coerce")).all():
+            blank |= marked & (~blank & ~marked).any()
+        if blank.any():
+            codes, values = np.append(np.where(blank, -1, np.cumsum(~blank) - 1), -1)[codes], values[~blank]
     if not blank_ok and codes.min(initial=0) < 0:
         raise InputError(f"row {column.index[codes.argmin()]}: the {name} cell is empty or NaN")
     return codes, values
