@@ -121,8 +121,8 @@ def large_mdp(family: str, n_states: int) -> ji.MDP:
 def large_planning(family: str, n_states: int, discounts: Sequence[float], options: Options) -> Case:
     mdps = [large_mdp(family, n_states)]
     rivals = [quantecon(mdps, discounts, 2)]
-    # Its nested lists take 80 bytes a transition, and it loads them again for each discount.
-    if mdps[0].dynamics.nbytes * len(discounts) < 2e9:
+    # It is the slower peer, and loads 80 bytes of nested lists a transition again for each discount.
+    if n_states * len(discounts) <= 200_000:
         rivals.append(mdpsolver(mdps, discounts, 2))
     return Case(lambda: ji.solve(mdps, discount=discounts, tolerance=1e-6, **options)["value"].values, rivals, 2e-6)
 
