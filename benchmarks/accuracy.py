@@ -123,8 +123,9 @@ def transfer() -> Iterator[Row]:
         best, worst = (sign * ji.solve(world, sign * world.reward)["value"].values[0] @ world.start for sign in (1, -1))
         return float(np.mean((best - ji.evaluate(world, policy)["value"].values[:, 0] @ world.start) / (best - worst)))
 
-    for strategy in ("aceirl", "aceirl-paper", "follow-expert"):
-        runs = ji.explore(mdp, strategy, episodes_per_round=10, max_samples=5_000, progress=False)
+    strategies = {name: name for name in ("aceirl", "aceirl-paper", "follow-expert")}
+    for strategy, chosen in (strategies | {"aceirl, state reward": ji.AceIRL(irl=ji.MaxEnt(deadline=True))}).items():
+        runs = ji.explore(mdp, chosen, episodes_per_round=10, max_samples=5_000, progress=False)
         yield f"{strategy}, regret as learned", regret(mdp, runs["policy"]), ""
         yield f"{strategy}, regret from any start", regret(replace(mdp, start=anywhere), runs["policy"]), ""
         replanned = ji.solve(swapped, runs["reward"], horizon=mdp.horizon)["policy"]

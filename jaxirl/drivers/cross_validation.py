@@ -220,11 +220,14 @@ def _bootstrap(
     refit: xr.Dataset,
     runtime: Runtime,
 ) -> dict[str, Any]:
-    """Percentile intervals. The replicates take the plausible timescales in turn, since weights move with them."""
+    """Weights move with the timescale, so an interval spans those at the best, shortest and longest plausible ones."""
     names = [name for name in ("weights", "reward") if name in refit]
     require(names, f"{problem.method.name} has no reward to bootstrap")
     priors = batch.sizes.get("prior", 1)  # the fastest axis
-    turns = np.flatnonzero(plausible.reshape(-1, priors).any(1)) * priors + best % priors
+    open_cells = np.flatnonzero(plausible.reshape(-1, priors).any(1)) * priors + best % priors
+    timescales = batch.take(settings, open_cells)
+    ends = open_cells[np.lexsort((timescales["discount"], timescales["horizon"]))[[0, -1]]]
+    turns = np.unique([best, *ends])
     units = len(split.fold)
     weights = np.random.default_rng([split.seed, 1]).multinomial(units, np.full(units, 1 / units), replicates)
     tally = cache(lambda horizon: problem.tally(split.unit, horizon, steps))
@@ -243,6 +246,8 @@ def _bootstrap(
     kept = status.usable(outputs["status"]) | (outputs["status"] == Status.UNBOUNDED)
     variables: dict[str, Any] = {"bootstrap_failures": int((~kept).sum())}
     for name in names if kept.any() else ():
-        low, high = np.quantile(outputs[name][kept], [0.025, 0.975], axis=0)
+        turn = np.flatnonzero(kept) % len(turns)
+        bounds = [np.quantile(outputs[name][kept][turn == at], [0.025, 0.975], axis=0) for at in np.unique(turn)]
+        low, high = np.min(bounds, axis=(0, 1)), np.max(bounds, axis=(0, 1))
         variables |= {f"{name}_low": (refit[name].dims, low.T), f"{name}_high": (refit[name].dims, high.T)}
     return variables
