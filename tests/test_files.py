@@ -143,3 +143,9 @@ def test_format_1_opens_and_newer_formats_are_refused(tmp_path):
     ji.save(stored.assign_attrs(format_version=99), tmp_path / "newer.nc")
     with pytest.raises(ji.InputError, match="newer jaxirl"):
         ji.load(tmp_path / "newer.nc")
+
+
+def test_visits_are_saved_into_a_new_folder(tmp_path, switch):
+    visits = ji.occupancy(switch, np.eye(2), [1, 0], discount=0.5)
+    ji.save(visits, tmp_path / "new" / "visits.nc")
+    np.testing.assert_allclose(ji.load(tmp_path / "new" / "visits.nc").visits, [[2, 0], [0, 0]])

@@ -34,10 +34,13 @@ def provenance(kind: str, settings: dict[str, Any], device: str) -> dict[str, An
     }
 
 
-def save(result: xr.Dataset, path: str | Path, *, overwrite: bool = False) -> None:
+def save(result: xr.Dataset | xr.DataArray, path: str | Path, *, overwrite: bool = False) -> None:
     """Write a driver's result as netCDF. A failed write leaves any old file as it was."""
     path = Path(path)
     require(overwrite or not path.exists(), f"{path} exists already; pass overwrite=True to replace it")
+    if isinstance(result, xr.DataArray):
+        result = result.to_dataset(promote_attrs=True)
+    require("format_version" in result.attrs, "this has lost the attributes of a jaxirl result; use xarray's to_netcdf")
     encoding: dict[Any, dict[str, Any]] = {}
     for name, variable in result.data_vars.items():
         if variable.size > 1_000:
@@ -48,6 +51,7 @@ def save(result: xr.Dataset, path: str | Path, *, overwrite: bool = False) -> No
     content = io.BytesIO()
     with xr.backends.H5NetCDFStore.open(content, mode="w", lock=False) as store:
         result.drop_encoding().dump_to_store(store, encoding=encoding)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft:
         draft.write_bytes(content.getbuffer())
 
