@@ -164,6 +164,16 @@ def test_evaluation_and_visits_match_the_baseline(size):
     np.testing.assert_allclose(visits, [baseline.occupancy(matrix, policy, mdp.start, d) for d in DISCOUNTS], atol=1e-7)
 
 
+def test_many_actions_match_the_baseline():
+    mdp = ji.envs.make("garnet", states=100, actions=43, successors=2)
+    matrix = mdp.dynamics.to_sparse()
+    np.testing.assert_allclose(ji.solve(mdp, discount=0.9).value, baseline.policy_iteration(matrix, mdp.reward, 0.9)[0])
+    policy = ji.solve(mdp, discount=0.9, temperature=1.0).policy
+    np.testing.assert_allclose(policy, baseline.soft_values(matrix, mdp.reward, 0.9)[1], atol=1e-8)
+    expected = baseline.occupancy(matrix, policy.values, mdp.start, 0.9)
+    np.testing.assert_allclose(ji.occupancy(mdp, policy, discount=0.9), expected, atol=1e-8)
+
+
 def test_named_dimensions_batch_and_new_values_do_not_compile():
     mdps = [ji.envs.make("garnet", seed) for seed in range(3)]
     rewards = xr.DataArray(np.stack([mdp.reward.T for mdp in mdps]), dims=("environment", "action", "state"))

@@ -36,18 +36,28 @@ def sum_terms(term: Callable[[Any], Array], count: int) -> Array:
     return lax.fori_loop(1, count, lambda k, total: total + term(k), term(0), unroll=8)
 
 
+def _reduce_rows(combine: Callable[[Array, Array], Array], rows: Array) -> Array:
+    """Many rows are first folded to an eighth, which keeps the program short."""
+    if len(rows) <= UNROLL_LIMIT:
+        return functools.reduce(combine, rows)
+    whole = len(rows) // 8 * 8
+    folded = lax.optimization_barrier(functools.reduce(combine, jnp.split(rows[:whole], 8)))
+    return functools.reduce(combine, rows[whole:], _reduce_rows(combine, folded))
+
+
 def sum_rows(rows: Array) -> Array:
-    return functools.reduce(jnp.add, rows) if len(rows) <= UNROLL_LIMIT else rows.sum(0)
+    return _reduce_rows(jnp.add, rows)
 
 
 def max_rows(rows: Array) -> Array:
-    return functools.reduce(jnp.maximum, rows) if len(rows) <= UNROLL_LIMIT else rows.max(0)
+    return _reduce_rows(jnp.maximum, rows)
 
 
 def argmax_rows(rows: Array) -> Array:
     """The first row that holds each column's maximum."""
     if len(rows) > UNROLL_LIMIT:
-        return lax.argmax(rows, 0, jnp.int32)
+        numbers = jnp.arange(len(rows), dtype=jnp.int32)[:, None]
+        return _reduce_rows(jnp.minimum, jnp.where(rows == max_rows(rows), numbers, len(rows) - 1))
     best, index = rows[0], jnp.zeros(rows.shape[1:], jnp.int32)
     for row in range(1, len(rows)):
         index = jnp.where(rows[row] > best, row, index)
