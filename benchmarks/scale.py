@@ -133,7 +133,7 @@ def dask() -> Iterator[Row]:
     seconds = []
     for count in (1, 2):
         with (
-            LocalCluster(count, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster,
+            LocalCluster(n_workers=count, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster,
             Client(cluster) as client,
         ):
             for pid, core in zip(client.run(os.getpid).values(), sorted(os.sched_getaffinity(0)), strict=False):

@@ -11,9 +11,9 @@ from jaxirl.errors import require
 from jaxirl.irl import interior_point
 from jaxirl.irl.interior_point import Program, Solution
 from jaxirl.irl.method import Method, Setting
-from jaxirl.irl.normal_equations import DENSE_STATES
+from jaxirl.irl.normal_equations import DENSE_STATES, with_own_slot
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.model.storage import Dense, Table
+from jaxirl.model.storage import Dense
 from jaxirl.numerics.linear import largest
 from jaxirl.numerics.loops import UNROLL_LIMIT, iterate, sum_rows
 from jaxirl.numerics.status import Status, first_status
@@ -64,7 +64,7 @@ class LP(_LinearProgram):
         return "lp"
 
     def program_for(self, dynamics: Dynamics, counts: Array, discount: Any) -> Program:
-        table, itself = _with_own_slot(dynamics)
+        table, itself = with_own_slot(dynamics)
         shown, dtype = counts > 0, counts.dtype
         seen = shown.any(0)
         expert = sum_rows(table.probs * (shown / jnp.maximum(shown.sum(0), 1).astype(dtype))[:, None])
@@ -115,7 +115,7 @@ class PaperLP(_LinearProgram):
         return "lp-paper"
 
     def program_for(self, dynamics: Dynamics, counts: Array, discount: Any, margin: Any) -> Program:
-        table, itself = _with_own_slot(dynamics)
+        table, itself = with_own_slot(dynamics)
         chosen = expert_estimate(counts)
         expert = sum_rows(table.probs * chosen[:, None])
         leads, reward = expert - table.probs, (itself - discount * expert)[None]
@@ -167,22 +167,6 @@ def _failure(solution: Solution) -> Array:
     return first_status(
         (solution.steps >= interior_point.MAX_STEPS, Status.ITERATION_LIMIT), otherwise=Status.PRECISION_LIMIT
     )
-
-
-def _with_own_slot(dynamics: Dynamics) -> tuple[Dense, Array]:
-    """The dynamics' table, without endings, and the `[K, S]` row that picks each state's own value."""
-    table, states = dynamics.storage, np.arange(dynamics.n_states, dtype=np.int32)
-    if isinstance(table, Table):
-        index = jnp.concatenate([states[None, None], table.index], axis=1)
-        table = Table(jnp.pad(table.probs, ((0, 0), (1, 0), (0, 0))), index)
-    successors = jnp.asarray(table.successors()[0])
-    own = successors == states
-    if hasattr(table, "offsets"):
-        own = jnp.broadcast_to(np.array(table.offsets)[:, None] == 0, own.shape)
-    own &= jnp.cumsum(own, 0) == 1
-    if dynamics.ended is not None:
-        table = replace(table, probs=table.probs * ~dynamics.ended[successors])
-    return table, own.astype(table.probs.dtype)
 
 
 def _rivals(dynamics: Dynamics, leads: Array, shown: Array) -> Array:

@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from jaxirl.errors import require, require_choice, require_count
-from jaxirl.irl import descent
+from jaxirl.irl import descent, maxent_values
 from jaxirl.irl.maxent_loss import Loss, score_bytes
 from jaxirl.irl.maxent_paper import PaperMaxEnt
 from jaxirl.irl.method import Method, Setting
@@ -98,7 +98,15 @@ class MaxEnt(Method):
         small = n_parameters <= FISHER_PARAMETERS and score_bytes(dynamics, n_parameters, steps) <= SCORE_BYTES
         return bool(self.optimiser == "fisher" or (self.optimiser == "auto" and small and self.reward is None))
 
+    def may_use_values(self, dynamics: Dynamics, n_parameters: int, steps: int | None) -> bool:
+        """Whether one weight per state would be found by Newton's method on the values."""
+        plain = self.objective == "likelihood" and self.reward is None and not self.learn_discount and steps is None
+        many = self.optimiser == "auto" and n_parameters == dynamics.n_states > FISHER_PARAMETERS
+        return plain and many and maxent_values.suits(dynamics)
+
     def cell_bytes(self, dynamics: Dynamics, n_features: int, steps: int | None) -> int:
+        if self.may_use_values(dynamics, n_features, steps):
+            return 16 * dynamics.nbytes + 48 * dynamics.n_states**2
         directions = n_features if self.uses_fisher(dynamics, n_features, steps) else 1
         return dynamics.nbytes + 4 * score_bytes(dynamics, directions + 2, steps) + 800 * n_features
 
@@ -108,11 +116,16 @@ class MaxEnt(Method):
         model = self._loss(dynamics, features, counts, setting, steps)
         fisher = self.uses_fisher(dynamics, len(model.start), steps)
         own = isinstance(self.optimiser, str)
-        direction = descent.scale_by_curvature() if fisher else optax.scale_by_lbfgs()
+        evaluate, start, by_values = model.with_fisher if fisher else model.with_gradient, model.start, None
+        # The Hessian in the values is too ill-conditioned for float32.
+        if features is None and counts.dtype == np.float64 and self.may_use_values(dynamics, len(start), steps):
+            by_values = maxent_values.ValueLoss(model)
+            evaluate, start = by_values.with_hessian, by_values.start
+        direction = descent.scale_by_curvature() if fisher or by_values else optax.scale_by_lbfgs()
         tolerance = max(self.tolerance, 1e3 * float(jnp.finfo(counts.dtype).eps))
         state, evaluations = descent.minimise(
-            model.with_fisher if fisher else model.with_gradient,
-            model.start,
+            evaluate,
+            start,
             (jnp.zeros(dynamics.n_states, counts.dtype), jnp.int32(0)),
             direction if own else self.optimiser,
             backtrack=own,
@@ -133,7 +146,8 @@ class MaxEnt(Method):
             (evaluations >= self.max_steps, Status.ITERATION_LIMIT),
             otherwise=Status.PRECISION_LIMIT,
         )
-        weights, discount = model.split(state.params)
+        params = by_values.weights_and_log_policy(state.params)[0] if by_values else state.params
+        weights, discount = model.split(params)
         policy = dynamics.restrict(jnp.exp(at.log_policy), 0)
         if self.deadline:
             policy = jnp.where(jnp.arange(len(policy))[:, None, None] < setting.horizon, policy, 0)
@@ -146,7 +160,7 @@ class MaxEnt(Method):
             "objective": -at.loss,
             "iterations": evaluations,
             "status": status,
-            "params": state.params,
+            "params": params,
             "value": at.inner[0],
         } | ({"learned_discount": discount} if self.learn_discount else {})
 

@@ -111,12 +111,16 @@ class Loss:
         diagonal = priors.curvature(self.split(params)[0], self.setting.prior)
         return jnp.append(diagonal, _DISCOUNT_PRECISION) if self.learn_discount else diagonal
 
+    def noise(self, value: Array, log_policy: Array, penalty: Array) -> Array:
+        """The rounding error of the loss."""
+        scale = largest(value) + largest(log_policy) * (self.steps or 1)
+        return 16 * jnp.finfo(value.dtype).eps * (self.totals.sum() * scale + penalty)
+
     def _evaluation(
         self, params: Array, loss: Array, gradient: Array, curvature: Any, log_policy: Array, inner: Any
     ) -> Evaluation:
         penalty, slope = jax.value_and_grad(self.penalty)(params)
-        scale = largest(inner[0]) + largest(log_policy) * (self.steps or 1)
-        noise = 16 * jnp.finfo(params.dtype).eps * (self.totals.sum() * scale + penalty)
+        noise = self.noise(inner[0], log_policy, penalty)
         return Evaluation(loss + penalty, noise, gradient + slope, curvature, log_policy, inner)
 
     def with_fisher(self, params: Array, inner: tuple[Array, Array]) -> Evaluation:

@@ -10,7 +10,8 @@ from jax import Array, lax
 from numpy.typing import NDArray
 from scipy import sparse
 
-from jaxirl.model.storage import Dense
+from jaxirl.model.dynamics import Dynamics
+from jaxirl.model.storage import Dense, Table
 from jaxirl.numerics.linear import Operator, cholesky, cholesky_solve, matmul
 from jaxirl.numerics.loops import UNROLL_LIMIT, sum_rows
 
@@ -18,27 +19,43 @@ from jaxirl.numerics.loops import UNROLL_LIMIT, sum_rows
 DENSE_STATES = 1_500
 
 
-def normal_solver(rows: Dense, shift: Any) -> Operator:
+def with_own_slot(dynamics: Dynamics) -> tuple[Dense, Array]:
+    """The dynamics' table, without endings, and the `[K, S]` row that picks each state's own value."""
+    table, states = dynamics.storage, np.arange(dynamics.n_states, dtype=np.int32)
+    if isinstance(table, Table):
+        index = jnp.concatenate([states[None, None], table.index], axis=1)
+        table = Table(jnp.pad(table.probs, ((0, 0), (1, 0), (0, 0))), index)
+    successors = jnp.asarray(table.successors()[0])
+    own = successors == states
+    if hasattr(table, "offsets"):
+        own = jnp.broadcast_to(np.array(table.offsets)[:, None] == 0, own.shape)
+    own &= jnp.cumsum(own, 0) == 1
+    if dynamics.ended is not None:
+        table = replace(table, probs=table.probs * ~dynamics.ended[successors])
+    return table, own.astype(table.probs.dtype)
+
+
+def normal_matrix(rows: Dense) -> Array:
+    """`G' G`, summed from one small block per state."""
     _, width, n_states = rows.probs.shape
     probs = lax.optimization_barrier(rows.probs)
     successors = jnp.asarray(rows.successors()[0], jnp.int32)
+    if width > UNROLL_LIMIT or type(rows) is Dense:
+        spelled = jax.vmap(lambda row: _spell_out(replace(rows, probs=row), successors))(probs).reshape(-1, n_states)
+        return matmul(spelled.T, spelled)
+    blocks = lax.optimization_barrier(sum_rows(probs[:, :, None] * probs[:, None]))
+    places = jnp.zeros(n_states**2, probs.dtype).at[(successors[:, None] * n_states + successors[None]).ravel()]
+    return places.add(blocks.ravel(), mode="promise_in_bounds", wrap_negative_indices=False).reshape(n_states, n_states)
+
+
+def normal_solver(rows: Dense, shift: Any) -> Operator:
+    probs, n_states = rows.probs, rows.probs.shape[-1]
     # Rounding can cost a nearly singular matrix its definiteness; this much restores it.
     inflation = 1 + 64 * jnp.finfo(probs.dtype).eps
     if n_states > DENSE_STATES and type(rows) is not Dense:
+        successors = jnp.asarray(rows.successors()[0], jnp.int32)
         return lambda rhs: _on_host(successors, probs, rhs, jnp.stack([shift, inflation]).astype(probs.dtype))
-    if width > UNROLL_LIMIT or type(rows) is Dense:
-        spelled = jax.vmap(lambda row: _spell_out(replace(rows, probs=row), successors))(probs)
-        spelled = spelled.reshape(-1, n_states)
-        matrix = matmul(spelled.T, spelled)
-    else:
-        blocks = sum_rows(probs[:, :, None] * probs[:, None])
-        places = successors[:, None] * n_states + successors[None]
-        matrix = (
-            jnp.zeros(n_states**2, probs.dtype)
-            .at[places.ravel()]
-            .add(lax.optimization_barrier(blocks).ravel(), mode="promise_in_bounds", wrap_negative_indices=False)
-        )
-        matrix = matrix.reshape(n_states, n_states)
+    matrix = normal_matrix(rows)
     factor = cholesky(jnp.where(jnp.eye(n_states, dtype=bool), matrix * inflation + shift, matrix))
     return lambda rhs: cholesky_solve(factor, rhs)
 

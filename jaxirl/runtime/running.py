@@ -3,6 +3,7 @@
 import functools
 import pickle
 import queue
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -21,7 +22,8 @@ CHUNK_SECONDS = 2.0  # the most work that an interruption costs a thread
 _SMALL_BYTES = 1 << 26
 _CHUNK_BYTES = 1 << 21  # outputs this small are still in cache when they are gathered
 
-Submit = Callable[[int, Indices, int], Any]
+Submit = Callable[[int, Indices, int], Any]  # a job's number, its cells and a lane, to a future
+Lanes = Callable[[], range]  # each holds one chunk at a time; a cluster's come and go
 
 
 class Store(Protocol):
@@ -66,18 +68,18 @@ def run(jobs: Sequence[Job], runtime: Runtime, store: Store | None = None) -> li
     total = sum(len(gathering.waiting) for gathering in gatherings)
 
     with ExitStack() as stack:
-        submit, n_lanes = _on_dask(jobs, runtime) if runtime.client else _on_threads(jobs, runtime, total, stack)
+        submit, lanes = _on_dask(jobs, runtime) if runtime.client else _on_threads(jobs, runtime, total, stack)
         advance = progress_bar(runtime, sum(job.size for job in jobs), total, stack)
-        finished: queue.SimpleQueue[tuple[Any, int, Indices, int]] = queue.SimpleQueue()
-        idle = list(range(n_lanes))
-        running: set[Any] = set()
-        stack.callback(lambda: [future.cancel() for future in running])
+        finished: queue.SimpleQueue[tuple[int, Indices, int]] = queue.SimpleQueue()
+        running: dict[int, Any] = {}  # each busy lane's future
+        stack.callback(lambda: [future.cancel() for future in running.values()])
 
         def chunks() -> Iterator[tuple[int, Indices]]:
             left = total
             for number, gathering in enumerate(gatherings):
                 while len(gathering.waiting):
                     # Chunks shrink towards the end, so that the lanes finish together.
+                    n_lanes = len(lanes())
                     share = left if n_lanes == 1 else -(-max(left, total // 4) // (2 * n_lanes))
                     size = call_width(gathering.job, runtime, device) if vectorised else min(gathering.chunk, share)
                     if not (vectorised or store or runtime.client):
@@ -87,19 +89,16 @@ def run(jobs: Sequence[Job], runtime: Runtime, store: Store | None = None) -> li
                     yield number, indices
 
         def hand_out(pending: Iterator[tuple[int, Indices]]) -> None:
-            while idle and (chunk := next(pending, None)):
-                lane = idle.pop()
-                running.add(future := submit(*chunk, lane))
-                future.add_done_callback(lambda future, tag=(*chunk, lane): finished.put((future, *tag)))
+            for lane, chunk in zip([lane for lane in lanes() if lane not in running], pending, strict=False):
+                running[lane] = submit(*chunk, lane)
+                running[lane].add_done_callback(lambda _, tag=(*chunk, lane): finished.put(tag))
 
         hand_out(pending := chunks())
         while running:
-            future, number, indices, lane = finished.get()
-            running.remove(future)
-            outputs, seconds = future.result()
+            number, indices, lane = finished.get()
+            outputs, seconds = running.pop(lane).result()
             gathering = gatherings[number]
             gathering.chunk = max(1, int(len(indices) * min(16, CHUNK_SECONDS / max(seconds, 1e-9))))
-            idle.append(lane)
             hand_out(pending)
             if store:
                 store.save(number, indices, outputs)
@@ -136,7 +135,7 @@ class _Done:
         callback(self)
 
 
-def _on_threads(jobs: Sequence[Job], runtime: Runtime, total: int, stack: ExitStack) -> tuple[Submit, int]:
+def _on_threads(jobs: Sequence[Job], runtime: Runtime, total: int, stack: ExitStack) -> tuple[Submit, Lanes]:
     lanes = runtime.lanes()[: max(total, 1)]
     needed = max(job.io_bytes + job.work_bytes for job in jobs)
     if needed > _SMALL_BYTES:
@@ -146,12 +145,16 @@ def _on_threads(jobs: Sequence[Job], runtime: Runtime, total: int, stack: ExitSt
     if len(lanes) > 1 or needed < _SMALL_BYTES:  # BLAS threads only slow small factorisations down
         stack.enter_context(_blas().limit(limits=1, user_api="blas"))
     if total == 1:
-        return lambda job, indices, lane: _Done(run_chunk(jobs[job], indices, runtime, lanes[0])), 1
+        return lambda job, indices, lane: _Done(run_chunk(jobs[job], indices, runtime, lanes[0])), lambda: range(1)
     pool = _pool(len(lanes))
-    return lambda job, indices, lane: pool.submit(run_chunk, jobs[job], indices, runtime, lanes[lane]), len(lanes)
+
+    def submit(job: int, indices: Indices, lane: int) -> Any:
+        return pool.submit(run_chunk, jobs[job], indices, runtime, lanes[lane])
+
+    return submit, lambda: range(len(lanes))
 
 
-def _on_dask(jobs: Sequence[Job], runtime: Runtime) -> tuple[Submit, int]:
+def _on_dask(jobs: Sequence[Job], runtime: Runtime) -> tuple[Submit, Lanes]:
     import cloudpickle
 
     client, remote = runtime.client, replace(runtime, client=None, workers=1)
@@ -164,8 +167,12 @@ def _on_dask(jobs: Sequence[Job], runtime: Runtime) -> tuple[Submit, int]:
     def submit(job: int, indices: Indices, lane: int) -> Any:
         return client.submit(_run_remotely, sent(job), indices, remote, pure=False)
 
-    client.wait_for_workers(1)
-    return submit, 2 * sum(client.nthreads().values())  # one chunk runs while the next is on its way
+    @functools.lru_cache(maxsize=1)
+    def lanes_at(second: int) -> range:
+        """Two for each thread, so that one chunk runs while the next is on its way. With no workers, one waits."""
+        return range(2 * sum(client.nthreads().values()) or 1)
+
+    return submit, lambda: lanes_at(int(time.monotonic()))
 
 
 def _run_remotely(job: Job, indices: Indices, runtime: Runtime) -> tuple[Outputs, float]:

@@ -1,0 +1,63 @@
+"""MaxEnt with one weight per state, solved for the soft values in place of the weights.
+
+Given values V, the policy is `softmax(discount * P V)` and the reward is `V` less that soft maximum. So no
+inner problem is left to solve, and the Hessian is as sparse as the dynamics.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxirl.irl import priors
+from jaxirl.irl.descent import Evaluation
+from jaxirl.irl.maxent_loss import Loss
+from jaxirl.irl.normal_equations import normal_matrix, with_own_slot
+from jaxirl.model.dynamics import Dynamics
+from jaxirl.numerics.loops import UNROLL_LIMIT, sum_rows
+from jaxirl.planning import backups
+
+NEWTON_STATES = 1_024  # with more, the dense factorisations cost more than L-BFGS's many steps
+
+
+def suits(dynamics: Dynamics) -> bool:
+    storage = dynamics.storage
+    shared_slots = not dynamics.extras and len(storage.successors()) == 1
+    return shared_slots and dynamics.n_states <= NEWTON_STATES and storage.probs.shape[-2] <= UNROLL_LIMIT
+
+
+class ValueLoss:
+    """`loss` as a function of the values. At a terminal state, whose value is 0, the parameter is the weight."""
+
+    def __init__(self, loss: Loss) -> None:
+        self.loss, self.dynamics, self.discount = loss, loss.dynamics, loss.setting.discount
+        entropy = math.log(self.dynamics.n_actions)
+        self.start = loss.start if self.dynamics.can_end else loss.start + entropy / (1 - self.discount)
+
+    def weights_and_log_policy(self, params: Array) -> tuple[Array, Array]:
+        dynamics = self.dynamics
+        ahead = self.discount * dynamics.expect(dynamics.live(params))
+        top = backups.soft_max(replace(dynamics, ended=None), ahead, 1.0)
+        return params - dynamics.live(top), dynamics.restrict(ahead - top, 0)
+
+    def with_hessian(self, params: Array, inner: tuple[Array, Array]) -> Evaluation:
+        def total(params: Array) -> tuple[Array, Any]:
+            weights, log_policy = self.weights_and_log_policy(params)
+            return self.loss.penalty(weights) - (self.loss.decisions[0] * log_policy).sum(), (weights, log_policy)
+
+        (loss, (weights, log_policy)), gradient = jax.value_and_grad(total, has_aux=True)(params)
+        policy, (table, own) = self.dynamics.restrict(jnp.exp(log_policy), 0), with_own_slot(self.dynamics)
+        ahead = self.discount * table.probs
+        mean = sum_rows(ahead * policy[:, None])
+        # The soft maximum curves the likelihood and, through the weight, the prior. Only convex terms are kept.
+        pull = jnp.maximum(self.loss.totals[0] - jax.grad(self.loss.penalty)(weights), 0)
+        prior_row = (own - mean) * jnp.sqrt(priors.curvature(weights, self.loss.setting.prior))
+        rows = jnp.concatenate([(ahead - mean) * jnp.sqrt(pull * policy)[:, None], prior_row[None]])
+        value = self.dynamics.live(params)
+        noise = self.loss.noise(value, log_policy, loss)
+        return Evaluation(
+            loss, noise, gradient, normal_matrix(replace(table, probs=rows)), log_policy[None], (value, inner[1])
+        )
