@@ -85,6 +85,9 @@ def fixed_point(apply: Operator, rhs: Array, guess: Array, goal: Any, cycles: An
     def target(x: Array) -> Array:
         return jnp.maximum(goal, 2 * jnp.finfo(x.dtype).eps * norm(x))
 
+    def near_rounding(x: Array, residual: Array) -> Array:
+        return norm(residual) <= 128 * jnp.finfo(x.dtype).eps * norm(x)
+
     def cycle(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         x, residual, _ = state
         before = norm(residual)
@@ -92,12 +95,13 @@ def fixed_point(apply: Operator, rhs: Array, guess: Array, goal: Any, cycles: An
         trial = measured(x + bicgstab(apply, residual, enough))
         after = norm(trial[1])
         x, residual = select(after < before, trial, (x, residual))
-        sweeps = jnp.where((after < before / 2) | (after <= target(x)), 0, 4 * KRYLOV_STEPS)
+        helped = (after < before / 2) | (after <= target(x)) | near_rounding(x, residual)
+        sweeps = jnp.where(helped, 0, 4 * KRYLOV_STEPS)
         return *measured(lax.fori_loop(0, sweeps, lambda _, x: rhs + apply(x), x)), before
 
     def done(state: tuple[Array, Array, Array]) -> Array:
         x, residual, before = state
-        stalled = (norm(residual) >= before) & (norm(residual) <= 64 * target(x))
+        stalled = (norm(residual) >= before / 2) & near_rounding(x, residual)
         return ~(norm(residual) > target(x)) | stalled
 
     return iterate(cycle, (*measured(guess), jnp.array(jnp.inf, rhs.dtype)), done, cycles)[0][0]
