@@ -90,6 +90,7 @@ def test_fit_keeps_awkward_labels_as_text(jaxirl, tmp_path):
     status, printed = jaxirl("fit log.csv --discount 0.5,0.8 --prior 3 --bootstrap 5 --out fit")
     assert status == 0
     assert "do not identify: a constant shift of" in printed
+    assert "wear 07 and 3 more; the weight of wear 11." in printed  # no logged decision can depend on that state
     assert "'=1+1" in pd.read_csv(tmp_path / "fit" / "policy.csv")["state"].tolist()
     assert "=1+1" in ji.load(tmp_path / "fit").state.values
     assert "whose discount is" in jaxirl("fit log.csv --discount 0.9 --prior 3 --bootstrap 5 --out fit")[0]
