@@ -1,4 +1,5 @@
 import os
+import sys
 
 import jax
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import settings
 
 import jaxirl as ji
 from benchmarks.peers import BUS_LOG, bus_model
+from jaxirl.cli import common, main
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("quick")
@@ -36,3 +38,18 @@ def bus():
         pytest.skip("the bus log is not distributed with jaxirl, and ../shared/data/bus does not hold it")
     mdp, log = bus_model()
     return mdp, ji.Demonstrations.from_table(log, episode="bus_id")
+
+
+@pytest.fixture
+def jaxirl(tmp_path, monkeypatch, capsys):
+    """Run a command in this process, and return its exit status or message, and what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(common, "use_compilation_cache", lambda: None)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["jaxirl", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, capsys.readouterr().out
+
+    return run

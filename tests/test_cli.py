@@ -9,24 +9,8 @@ import pytest
 import xarray as xr
 
 import jaxirl as ji
-from jaxirl.cli import common, main
 
 COMMAND = [sys.executable, "-m", "jaxirl"]
-
-
-@pytest.fixture
-def jaxirl(tmp_path, monkeypatch, capsys):
-    """Run a command in this process, and return its exit status or message, and what it printed."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(common, "use_compilation_cache", lambda: None)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["jaxirl", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, capsys.readouterr().out
-
-    return run
 
 
 def test_help_and_import_do_not_load_jax():

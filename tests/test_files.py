@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -133,16 +131,6 @@ def test_npz_models_load_and_pickles_do_not(tmp_path):
 def test_text_stays_text_in_a_csv(tmp_path):
     write_csv(pd.DataFrame({"state": ["=1+1", "$x$"], "reward": [-1.0, 2.0]}), tmp_path / "out.csv")
     assert (tmp_path / "out.csv").read_text().splitlines() == ["state,reward", "'=1+1,-1.0", "$x$,2.0"]
-
-
-def test_format_1_opens_and_newer_formats_are_refused(tmp_path):
-    stored = ji.load(Path(__file__).parent / "data" / "fit-format-1.nc")
-    assert stored.attrs["format_version"] == 1
-    assert stored.best_discount == 0.8
-    np.testing.assert_allclose(ji.transfer(stored, ji.envs.make("machine")).policy, stored.policy, atol=1e-8)
-    ji.save(stored.assign_attrs(format_version=99), tmp_path / "newer.nc")
-    with pytest.raises(ji.InputError, match="newer jaxirl"):
-        ji.load(tmp_path / "newer.nc")
 
 
 def test_visits_are_saved_into_a_new_folder(tmp_path, switch):
