@@ -2,7 +2,8 @@
 
 They follow the caller's precision, so enable x64 for discounts near 1. They check shapes only.
 Tables are `[S, A]`, after a step axis where they vary by step. A `horizon` is static; an optional
-traced `length` up to it lets one program serve several horizons.
+traced `length` up to it lets one program serve several horizons. A reward of -inf forbids
+its action. `final_value[S]` is what stopping is worth, in a terminal state or at the horizon.
 """
 
 from functools import partial
@@ -22,7 +23,7 @@ from jaxirl.irl.method import Method, Setting
 from jaxirl.irl.priors import Prior
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.status import Status
-from jaxirl.planning import backups, evaluation, finite, optimal, soft
+from jaxirl.planning import backups, evaluation, finite, optimal, solving
 from jaxirl.planning.backups import MAX_ITERATIONS, TOLERANCE, Plan
 
 __all__ = [
@@ -60,6 +61,12 @@ def _discount(dynamics: Dynamics, discount: Any, horizon: int | None) -> Array:
     return _floats(1.0 if discount is None else discount)
 
 
+def _task(dynamics: Dynamics, reward: Any, discount: Any, horizon: int | None, length: Any, final: Any) -> solving.Task:
+    problem = dynamics, _table(dynamics, reward, horizon), _discount(dynamics, discount, horizon)
+    final = None if final is None else jnp.broadcast_to(_floats(final), dynamics.n_states)
+    return solving.Task(*problem, final, horizon, length, undiscounted=dynamics.can_end)
+
+
 def _plan(plan: Plan) -> Plan:
     return plan._replace(policy=_flip(plan.policy))
 
@@ -84,29 +91,15 @@ def optimal_values(
     *,
     horizon: int | None = None,
     length: Any = None,
+    final_value: Any = None,
     method: str = "auto",
     tolerance: Any = TOLERANCE,
     max_iterations: Any = MAX_ITERATIONS,
 ) -> Plan:
     """`V = max_a r + discount * P V`. Its gradient is that of the optimal policy's value."""
     require_choice("method", method, optimal.METHODS)
-    reward, discount = _table(dynamics, reward, horizon), _discount(dynamics, discount, horizon)
-    if horizon:
-        return _plan(finite.finite_plan(dynamics, reward, horizon, discount, length))
-    plan = optimal.optimal_plan(
-        dynamics, reward, discount, method=method, tolerance=tolerance, max_iterations=max_iterations
-    )
-    return _plan(plan._replace(value=_with_policy_gradient(plan.value, dynamics, plan.policy, reward, discount)))
-
-
-@jax.custom_jvp
-def _with_policy_gradient(value: Array, *problem: Any) -> Array:
-    return value
-
-
-@_with_policy_gradient.defjvp
-def _policy_gradient(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return primals[0], jax.jvp(evaluation.policy_values, primals[1:], tangents[1:])[1]
+    task = _task(dynamics, reward, discount, horizon, length, final_value)
+    return _plan(solving.best_plan(task, method=method, tolerance=tolerance, max_iterations=max_iterations))
 
 
 @partial(jax.jit, static_argnames="horizon")
@@ -118,6 +111,7 @@ def soft_values(
     temperature: Any = 1.0,
     horizon: int | None = None,
     length: Any = None,
+    final_value: Any = None,
     tolerance: Any = TOLERANCE,
 ) -> Plan:
     """`V = temperature * log sum_a exp(Q / temperature)`, differentiable in reward, discount and temperature.
@@ -128,10 +122,8 @@ def soft_values(
     >>> round(float(slope.sum()), 3)
     10.0
     """
-    reward, discount = _table(dynamics, reward, horizon), _discount(dynamics, discount, horizon)
-    if horizon:
-        return _plan(finite.finite_plan(dynamics, reward, horizon, discount, length, temperature))
-    return _plan(soft.soft_plan(dynamics, reward, discount, temperature, tolerance=tolerance))
+    task = _task(dynamics, reward, discount, horizon, length, final_value)
+    return _plan(solving.best_plan(task, temperature, tolerance=tolerance))
 
 
 @partial(jax.jit, static_argnames="horizon")
@@ -143,15 +135,11 @@ def evaluate(
     *,
     horizon: int | None = None,
     length: Any = None,
+    final_value: Any = None,
 ) -> Array:
     """A policy's values: `[S]`, or `[horizon, S]`."""
-    problem = dynamics, _table(dynamics, policy, horizon), _table(dynamics, reward, horizon)
-    discount = _discount(dynamics, discount, horizon)
-    return (
-        finite.policy_values(*problem, horizon, discount, length)[0]
-        if horizon
-        else evaluation.policy_values(*problem, discount)
-    )
+    task = _task(dynamics, reward, discount, horizon, length, final_value)
+    return solving.policy_values(task, _table(dynamics, policy, horizon))
 
 
 @partial(jax.jit, static_argnames="horizon")
@@ -182,7 +170,9 @@ def fit(method: Method, dynamics: Dynamics, counts: Table, discount: Any, featur
         "occupancy matching needs whole episodes; use jaxirl.fit",
     )
     method.check(dynamics, 0.0, None)
-    setting = Setting(_floats(discount), 0, _floats(Prior.of(getattr(method, "prior", None)).parameters))
+    setting = Setting(
+        _floats(discount), 0, _floats(Prior.of(getattr(method, "prior", None)).parameters), dynamics.can_end
+    )
     outputs = method.fit(
         dynamics, None if features is None else _floats(features).T, _table(dynamics, counts)[None], setting, None
     )

@@ -66,7 +66,8 @@ def minimise(
     """Returns the final state and the number of evaluations.
 
     With `backtrack`, the optimiser gives a direction and this loop shortens it until the loss falls;
-    without, its updates are taken as they come. The loop ends after a step that promised less than
+    without, its updates are taken as they come, if the loss exists there.
+    The loop ends after a step that promised less than
     `tolerance`. `size` is the number of decisions, which scales the gradient.
     """
     transform = optax.with_extra_args_support(optimiser)
@@ -99,7 +100,7 @@ def minimise(
         good = (rise <= _SUFFICIENT_DECREASE * slope + state.at.noise) | (not backtrack)
         # The minimum of the parabola through both losses, kept within reason.
         shrink = jnp.clip(jnp.nan_to_num(slope / (2 * (slope - rise))), 0.1, 0.5)
-        shorter = state._replace(length=state.length * shrink * jnp.isfinite(state.at.loss) * backtrack)
+        shorter = state._replace(length=state.length * shrink * jnp.isfinite(state.at.loss))
         return select(good & jnp.isfinite(at.loss), accept(state, params, at), shorter)
 
     def done(state: Descent) -> Array:

@@ -15,12 +15,15 @@ from jaxirl.irl.method import Setting
 from jaxirl.irl.rewards import RewardModel
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import cholesky, largest, matmul
+from jaxirl.numerics.loops import iterate
 from jaxirl.numerics.status import Status
 from jaxirl.planning import backups, finite, soft
 from jaxirl.planning.evaluation import DIRECT_STATES
 
 _SHARED_FACTOR_STATES = 1_024  # up to here one LU factorisation, serving every parameter, is fastest
 _TOP_DISCOUNT = 0.9999
+_LONG_DISCOUNT = 0.999
+_START_ATTEMPTS = 50
 _DISCOUNT_PRECISION = 0.04  # a learned discount's logit has standard deviation 5 a priori
 
 
@@ -76,8 +79,41 @@ class Loss:
         if self.steps is not None:
             return guess, jnp.int32(Status.CONVERGED)
         weights, discount = self.split(lax.stop_gradient(params))
-        plan = soft.soft_plan(self.dynamics, self.rewards.reward(weights), discount, guess=guess, tolerance=1e-12)
+        reward = self.rewards.reward(weights)
+        plan = soft.soft_plan(
+            self.dynamics, reward, discount, guess=guess, tolerance=1e-12, undiscounted=self.undiscounted
+        )
         return plan.value, plan.status
+
+    @property
+    def undiscounted(self) -> bool:
+        return self.setting.undiscounted and self.steps is None and not self.learn_discount
+
+    def feasible_start(self) -> tuple[Array, Array]:
+        """Parameters at which values exist, and the inner status there.
+
+        At discount 1 a zero reward lets loops earn entropy for ever. What the best loop earns per step is convex in
+        the reward, and a long discounted plan measures it. Polyak's steps push it down until that loop costs.
+        """
+        zeros = jnp.zeros(self.dynamics.n_states, self.start.dtype)
+
+        def gain(params: Array) -> Array:
+            plan = soft.soft_plan(self.dynamics, self.rewards.reward(params), _LONG_DISCOUNT)
+            return (1 - _LONG_DISCOUNT) * plan.value.max()
+
+        def lower(params: Array) -> Array:
+            earned, slope = jax.value_and_grad(gain)(params)
+            size = matmul(slope, slope)
+            return params - jnp.where(size > 0, (earned + jnp.minimum(10 * earned, 1)) / size, 0) * slope
+
+        def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            params = lax.cond(state[1] == Status.INFINITE, lower, lambda params: params, state[0])
+            return params, self.solve(params, zeros)[1]
+
+        def done(state: tuple[Array, Array]) -> Array:
+            return (state[1] != Status.INFINITE) & (state[1] != Status.NOT_RUN)
+
+        return iterate(attempt, (self.start, jnp.int32(Status.NOT_RUN)), done, _START_ATTEMPTS)[0]
 
     def outputs(self, params: Array, value: Array, direct_states: int) -> tuple[Array, Array]:
         """The log-policy and the data's part of the loss, differentiable at solved values."""

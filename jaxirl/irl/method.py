@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from jax import Array
 
-from jaxirl.model.demonstrations import Codes, Demonstrations
+from jaxirl.inputs.demonstrations import Codes, Demonstrations
 from jaxirl.model.dynamics import Dynamics
 
 
@@ -16,6 +16,7 @@ class Setting(NamedTuple):
     discount: Any
     horizon: Any  # 0 in a discounted problem
     prior: Any  # the parameters of a `Prior`
+    undiscounted: bool = False  # static: whether the discount may be 1 with no horizon
 
 
 @dataclass(frozen=True)

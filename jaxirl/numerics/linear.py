@@ -27,6 +27,11 @@ def rounding(x: Array) -> Array:
     return 4 * jnp.finfo(x.dtype).eps * largest(x)
 
 
+def own_rounding(x: Array) -> Array:
+    """`rounding` for each entry, so that a huge one, such as an avoidable trap, does not blur the others."""
+    return jnp.minimum(rounding(x), 4096 * jnp.finfo(x.dtype).eps * jnp.maximum(jnp.abs(x), 1))
+
+
 def cholesky(matrix: Array) -> Array:
     """The lower factor of a symmetric matrix; NaN where it is not positive definite."""
     # LAPACK is column-major, so the transpose of a symmetric matrix reaches it with no reordering.

@@ -23,6 +23,7 @@ class Status(IntEnum):
     TOO_LITTLE_DATA = 8
     MISSED = 9
     NOT_RUN = 10
+    INFINITE = 11
 
     @property
     def label(self) -> str:
@@ -37,7 +38,7 @@ _ADVICE = {
     Status.CONVERGED: "The solver met its tolerance.",
     Status.MARGIN_DROPPED: "No reward gives the LP's margin, so it was solved with margin 0.",
     Status.FIXED_STEPS: "The method ran its fixed number of steps; it has no convergence test.",
-    Status.ITERATION_LIMIT: "Raise max_iterations. At discount 1, look for a cycle that earns reward.",
+    Status.ITERATION_LIMIT: "Raise max_iterations.",
     Status.PRECISION_LIMIT: "Rounding error exceeds the tolerance. Use float64 or a lower discount.",
     Status.NOT_FINITE: "The solver overflowed. Rescale the reward or the features.",
     Status.DEGENERATE: "The reward is constant and explains nothing. Lower the penalty or add data.",
@@ -45,6 +46,7 @@ _ADVICE = {
     Status.TOO_LITTLE_DATA: "The cell has no demonstrations to fit or to validate on.",
     Status.MISSED: "The budget ran out before the stopping rule held. Raise max_samples.",
     Status.NOT_RUN: "The method does not use this combination of settings.",
+    Status.INFINITE: "At discount 1 a loop earns reward, or entropy, without end. Give it a cost, or discount.",
 }
 _LABELS = np.array([status.label for status in Status], dtype=object)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.numerics.linear import largest, rounding
+from jaxirl.numerics.linear import largest, own_rounding, rounding
 from jaxirl.numerics.loops import max_rows, sum_rows
 from jaxirl.numerics.status import Status, first_status
 
@@ -63,13 +63,20 @@ def greedy_policy(dynamics: Dynamics, q: Array, error: Any = 0.0) -> Array:
 
 def effective_horizon(discount: Any) -> Array:
     """The factor by which a Bellman residual can understate the error of the values."""
-    return jnp.where(discount < 1, 1 / (1 - discount), _UNDISCOUNTED_STEPS)
+    return jnp.where(discount < 1, jnp.divide(1, 1 - discount), _UNDISCOUNTED_STEPS)
 
 
 def residual_goal(value: Array, discount: Any, tolerance: Any) -> Array:
     """The residual at which to stop. Values below 1 get a tolerance relative to their size."""
     allowed = tolerance * jnp.minimum(1, largest(value)) / effective_horizon(discount)
     return jnp.maximum(allowed, rounding(value))
+
+
+def unsettled(change: Array, value: Array, discount: Any, tolerance: Any) -> Array:
+    """Whether some state's residual is large for its own scale, though lost in the rounding of the largest value."""
+    own = own_rounding(value)
+    large = jnp.abs(change) > jnp.maximum(8 * own, 2 * tolerance / effective_horizon(discount))
+    return (large & (own < rounding(value))).any()
 
 
 def verdict(value: Array, residual: Array, discount: Any, tolerance: Any) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """A policy's discounted values and visits: two sides of one linear system."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,8 +9,8 @@ from jax import Array, lax
 from jax.scipy.linalg import lu_factor, lu_solve
 
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.numerics.linear import Operator, fixed_point
-from jaxirl.numerics.loops import sum_rows
+from jaxirl.numerics.linear import Operator, fixed_point, own_rounding
+from jaxirl.numerics.loops import iterate, sum_rows
 
 # One right-hand side is faster by Krylov steps from about this many states on.
 DIRECT_STATES = 96
@@ -45,12 +46,31 @@ def implicit_solve(system: Operator, rhs: Array, solve: Operator, transposed: Op
     return lax.custom_linear_solve(system, rhs, lambda _, b: solve(b), lambda _, b: transposed(b))
 
 
+def _refined(ahead: Operator, solve: Operator, earned: Array, guess: Array | None = None) -> Array:
+    """Solve, and solve again for any residual that is large for its own state."""
+
+    def correct(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        value = state[0] + solve(state[1])
+        residual = earned + ahead(value) - value
+        return value, jnp.where(jnp.abs(residual) > 8 * own_rounding(value), residual, 0)
+
+    first = (jnp.zeros_like(earned), earned) if guess is None else (guess, earned + ahead(guess) - guess)
+    return iterate(correct, first, lambda state: (state[1] == 0).all(), 4)[0][0]
+
+
+def chain_values(chain: Dynamics, earned: Array, discount: Any, guess: Array | None = None) -> Array:
+    """A chain's values, with no derivatives."""
+    return _refined(chain_operator(chain, discount), chain_solvers(chain, discount)[0], earned, guess)
+
+
 def policy_values(dynamics: Dynamics, policy: Array, reward: Array, discount: Any) -> Array:
     """`V = r_pi + discount * P_pi V`."""
     chain = dynamics.under(policy)
     earned = dynamics.live(sum_rows(policy * reward))
     ahead = chain_operator(chain, discount)
-    return implicit_solve(lambda value: value - ahead(value), earned, *chain_solvers(chain, discount))
+    solve, transposed = chain_solvers(chain, discount)
+    fixed = chain_operator(*lax.stop_gradient((chain, discount)))
+    return implicit_solve(lambda value: value - ahead(value), earned, partial(_refined, fixed, solve), transposed)
 
 
 def discounted_visits(dynamics: Dynamics, policy: Array, start: Array, discount: Any) -> Array:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.numerics.linear import rounding
+from jaxirl.numerics.linear import own_rounding, rounding
 from jaxirl.numerics.loops import sum_rows
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups
@@ -35,18 +35,25 @@ def backward(
     steps: int,
     discount: Any = 1.0,
     length: Any = None,
+    final: Array | None = None,
 ) -> tuple[Array, Array]:
-    """`Q_h = r_h + discount * P_h V_{h+1}` and `V_h = reduce(h, Q_h)`. Returns every V and Q."""
+    """`Q_h = r_h + discount * P_h V_{h+1}` and `V_h = reduce(h, Q_h)`. Returns every V and Q.
+
+    `final[S]` is the value at the horizon, and in terminal states at any step.
+    """
 
     def step(value: Array, h: Array) -> tuple[Array, tuple[Array, Array]]:
         q = backups.action_values(dynamics.at(h), at_step(reward, h), discount, value)
         q = lax.optimization_barrier(q)
         value = dynamics.live(reduce(h, q))
-        value = value if length is None else jnp.where(h < length, value, 0)
-        return value, (value, q)
+        value = value if final is None else value + (final - dynamics.live(final))
+        if length is None:
+            return value, (value, q)
+        kept = jnp.where(h < length, value, 0)
+        return kept if final is None else jnp.where(h < length, value, final), (kept, q)
 
-    final = jnp.zeros(dynamics.n_states, reward.dtype)
-    return lax.scan(step, final, jnp.arange(steps, dtype=jnp.uint32), reverse=True)[1]
+    last = jnp.zeros(dynamics.n_states, reward.dtype) if final is None else final
+    return lax.scan(step, last, jnp.arange(steps, dtype=jnp.uint32), reverse=True)[1]
 
 
 def forward(
@@ -63,28 +70,46 @@ def forward(
 
 
 def policy_values(
-    dynamics: Dynamics, policy: Array, reward: Array, steps: int, discount: Any = 1.0, length: Any = None
+    dynamics: Dynamics,
+    policy: Array,
+    reward: Array,
+    steps: int,
+    discount: Any = 1.0,
+    length: Any = None,
+    final: Array | None = None,
 ) -> tuple[Array, Array]:
-    return backward(dynamics, reward, lambda h, q: sum_rows(at_step(policy, h) * q), steps, discount, length)
+    return backward(dynamics, reward, lambda h, q: sum_rows(at_step(policy, h) * q), steps, discount, length, final)
 
 
 def best_values(
-    dynamics: Dynamics, reward: Array, steps: int, discount: Any = 1.0, length: Any = None, temperature: Any = None
+    dynamics: Dynamics,
+    reward: Array,
+    steps: int,
+    discount: Any = 1.0,
+    length: Any = None,
+    temperature: Any = None,
+    final: Array | None = None,
 ) -> tuple[Array, Array]:
     """Optimal values, or soft values at a `temperature`."""
 
     def reduce(_: Array, q: Array) -> Array:
         return backups.hard_max(dynamics, q) if temperature is None else backups.soft_max(dynamics, q, temperature)
 
-    return backward(dynamics, reward, reduce, steps, discount, length)
+    return backward(dynamics, reward, reduce, steps, discount, length, final)
 
 
 def finite_plan(
-    dynamics: Dynamics, reward: Array, steps: int, discount: Any = 1.0, length: Any = None, temperature: Any = None
+    dynamics: Dynamics,
+    reward: Array,
+    steps: int,
+    discount: Any = 1.0,
+    length: Any = None,
+    temperature: Any = None,
+    final: Array | None = None,
 ) -> Plan:
-    value, q = best_values(dynamics, reward, steps, discount, length, temperature)
+    value, q = best_values(dynamics, reward, steps, discount, length, temperature, final)
     if temperature is None:
-        policy = jax.vmap(lambda q, value: backups.greedy_policy(dynamics, q, rounding(value)))(q, value)
+        policy = jax.vmap(lambda q, value: backups.greedy_policy(dynamics, q, own_rounding(value)))(q, value)
     else:
         policy = jax.vmap(lambda q: backups.soft_policy(dynamics, q, temperature))(q)
     if length is not None:

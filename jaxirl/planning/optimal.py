@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.numerics.linear import fixed_point, largest, rounding
+from jaxirl.numerics.linear import fixed_point, largest, own_rounding
 from jaxirl.numerics.loops import argmax_rows, iterate, pick_rows
+from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups
 from jaxirl.planning.backups import MAX_ITERATIONS, TOLERANCE, Plan
 from jaxirl.planning.evaluation import chain_operator
@@ -38,7 +39,7 @@ def optimal_plan(
     tolerance: Any = TOLERANCE,
     max_iterations: Any = MAX_ITERATIONS,
 ) -> Plan:
-    """Solve `V = max_a r + discount * P V`. The methods differ in how far they evaluate a policy."""
+    """Solve `V = max_a r + discount * P V` below discount 1. Methods differ in how far they evaluate a policy."""
     dynamics, reward, discount = lax.stop_gradient((dynamics, reward, discount))
 
     def backup(value: Array, rounds: Array) -> _Iterate:
@@ -61,14 +62,12 @@ def optimal_plan(
             return state.value
         ahead = chain_operator(lax.optimization_barrier(dynamics.taking(state.action)), discount)
         earned = dynamics.live(reward if reward.ndim == 1 else pick_rows(reward, state.action))
-        # A greedy policy at discount 1 may never end, so only backups are safe there.
-        sweeps = jnp.where(discount < 1, SWEEPS[method], 0)
         if method == "policy-iteration":
-            return fixed_point(ahead, earned, state.value, goal(state) / 2, jnp.where(discount < 1, 10_000, 0))
-        value = lax.fori_loop(0, sweeps, lambda _, value: earned + ahead(value), state.value)
+            return fixed_point(ahead, earned, state.value, goal(state) / 2, 10_000)
+        value = lax.fori_loop(0, SWEEPS[method], lambda _, value: earned + ahead(value), state.value)
         if method == "modified-policy-iteration":
             return value
-        slow = (discount > KRYLOV_DISCOUNT) & (discount < 1) & (state.rounds >= KRYLOV_AFTER)
+        slow = (discount > KRYLOV_DISCOUNT) & (state.rounds >= KRYLOV_AFTER)
         enough = jnp.maximum(goal(state) / 2, KRYLOV_GAIN * state.residual)
         return fixed_point(ahead, earned, value, enough, slow.astype(jnp.int32))
 
@@ -77,8 +76,20 @@ def optimal_plan(
 
     first = backup(jnp.zeros(dynamics.n_states, reward.dtype), jnp.int32(1))
     last, _ = iterate(lambda state: backup(evaluate(state), state.rounds + 1), first, done, max_iterations - 1)
-    value = estimate(last)
-    error, status = backups.verdict(value, last.residual, discount, tolerance)
-    q = backups.action_values(dynamics, reward, discount, value)
-    ties = jnp.minimum(discount * error, tolerance * jnp.minimum(1, largest(value)) + rounding(value))
-    return Plan(value, backups.greedy_policy(dynamics, q, ties), error, last.rounds, status)
+    error, status = backups.verdict(estimate(last), last.residual, discount, tolerance)
+
+    def measured(value: Array) -> tuple[Array, Array]:
+        return value, backups.action_values(dynamics, reward, discount, value)
+
+    def settled(state: tuple[Array, Array]) -> Array:
+        return ~backups.unsettled(backups.hard_max(dynamics, state[1]) - state[0], state[0], discount, tolerance)
+
+    # Shifts and Krylov steps spread the largest value's rounding to every state. Plain backups do not.
+    spare = jnp.where(done(last), max_iterations - last.rounds, 0)
+    polished, more = iterate(
+        lambda state: measured(backups.hard_max(dynamics, state[1])), measured(estimate(last)), settled, spare
+    )
+    value, q = polished
+    status = first_status((~settled(polished), Status.ITERATION_LIMIT), otherwise=status)
+    ties = jnp.minimum(discount * error, tolerance * jnp.minimum(1, largest(value)) + own_rounding(value))
+    return Plan(value, backups.greedy_policy(dynamics, q, ties), error, last.rounds + more, status)

@@ -1,20 +1,22 @@
 """Discounted soft values, differentiable by the implicit function theorem."""
 
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.numerics.linear import largest, rounding
+from jaxirl.numerics.linear import largest, own_rounding, rounding
 from jaxirl.numerics.loops import iterate
 from jaxirl.numerics.status import Status, first_status
-from jaxirl.planning import backups
+from jaxirl.planning import backups, reaching
 from jaxirl.planning.backups import TOLERANCE, Plan
 from jaxirl.planning.evaluation import DIRECT_STATES, chain_solvers, implicit_solve
+from jaxirl.planning.undiscounted import ending_values
 
 MAX_NEWTON_STEPS = 2_000
+_POLISHING_STEPS = 20
+_NEVER = 1e-9
 
 
 def soft_plan(
@@ -26,19 +28,27 @@ def soft_plan(
     guess: Array | None = None,
     tolerance: Any = TOLERANCE,
     max_iterations: Any = MAX_NEWTON_STEPS,
+    undiscounted: bool = False,
 ) -> Plan:
-    """Solve `V = softmax_a (r + discount * P V)` by Newton's method, which is soft policy iteration."""
+    """Solve `V = softmax_a (r + discount * P V)` by Newton's method, which is soft policy iteration.
+
+    `undiscounted` is static, and must be true if the discount may be 1.
+    """
     guess = jnp.zeros(dynamics.n_states, reward.dtype) if guess is None else guess
-    fixed = lax.stop_gradient((dynamics, reward, discount, temperature, guess))
-    value, residual, steps = _newton(*fixed, tolerance, max_iterations)
-    error, status = backups.verdict(value, residual, fixed[2], tolerance)
-    # At discount 1, a cycle that earns reward drives the values up until rounding hides the residual.
-    most_per_step = largest(fixed[1]) + fixed[3] * math.log(dynamics.n_actions)
-    endless = (fixed[2] == 1) & (largest(value) > most_per_step * backups.effective_horizon(fixed[2]))
-    status = first_status((endless, Status.ITERATION_LIMIT), otherwise=status)
-    value = differentiable(dynamics, reward, discount, temperature, value)
-    q = backups.action_values(dynamics, reward, discount, value)
-    return Plan(value, backups.soft_policy(dynamics, q, temperature), error, steps, status)
+    model, earned, factor, heat, guess = lax.stop_gradient((dynamics, reward, discount, temperature, guess))
+    if undiscounted:
+        # From the values of a policy that ends, every step rises, and keeps to such policies if values exist.
+        guess = lax.cond(factor == 1, lambda: ending_values(*reaching.without_forbidden(model, earned)), lambda: guess)
+    last, steps = _newton(model, earned, factor, heat, guess, tolerance, max_iterations, undiscounted)
+    error, status = backups.verdict(last.value, largest(last.change), factor, tolerance)
+    value = differentiable(dynamics, reward, discount, temperature, last.value)
+    policy = backups.soft_policy(dynamics, backups.action_values(dynamics, reward, discount, value), temperature)
+    if undiscounted:
+        endless = last.trapped.any()
+        infinite = reaching.can_reach(model, model.restrict(earned != -jnp.inf, False), last.trapped, endless)
+        value = dynamics.live(jnp.where(infinite, jnp.inf, jnp.where(endless, jnp.nan, value)))
+        error, status = jnp.where(endless, jnp.inf, error), first_status((endless, Status.INFINITE), otherwise=status)
+    return Plan(value, policy, error, steps, status)
 
 
 def differentiable(
@@ -56,6 +66,15 @@ def differentiable(
     return lax.custom_root(excess, value, lambda _, root: root, lambda f, b: implicit_solve(f, b, *solvers))
 
 
+class _Point(NamedTuple):
+    value: Array
+    change: Array  # under one backup
+    policy: Array
+    trapped: Array  # at discount 1, the states whose policy has all but given up ending
+    before: Array  # the size of the change a step earlier
+    polished: Array  # how many steps were taken for the sake of single states
+
+
 def _newton(
     dynamics: Dynamics,
     reward: Array,
@@ -64,27 +83,35 @@ def _newton(
     guess: Array,
     tolerance: Any,
     max_iterations: Any,
-) -> tuple[Array, Array, Array]:
-    def measured(value: Array) -> tuple[Array, Array, Array]:
+    undiscounted: bool,
+) -> tuple[_Point, Array]:
+    def measured(value: Array, before: Array, polished: Array) -> _Point:
         q = lax.optimization_barrier(backups.action_values(dynamics, reward, discount, value))
         change = backups.soft_max(dynamics, q, temperature) - value
-        return value, change, backups.soft_policy(dynamics, q, temperature)
+        policy, trapped = backups.soft_policy(dynamics, q, temperature), jnp.array(False)
+        if undiscounted:
+            # The values never fall, so a loop that is left this rarely costs nothing, entropy included.
+            likely = policy > jnp.clip(64 * own_rounding(value) / temperature, _NEVER, 0.01 / dynamics.n_actions)
+            trapped = ~reaching.can_end(dynamics, likely, discount == 1) & (discount == 1)
+        return _Point(value, change, policy, trapped, before, polished)
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        value, change, policy, _ = state
+    def converged(point: _Point) -> Array:
+        size = largest(point.change)
+        stalled = (size >= point.before) & (size <= 64 * rounding(point.value))
+        return ~(size > backups.residual_goal(point.value, discount, tolerance)) | stalled | (point.polished > 0)
+
+    def step(point: _Point) -> _Point:
+        polishing = converged(point)
+        change = jnp.where(polishing & (jnp.abs(point.change) <= 8 * own_rounding(point.value)), 0, point.change)
         size = largest(change)
         # Solving more exactly than Newton's own error, about size squared, is wasted.
-        enough = size * jnp.minimum(0.01, size / temperature)
-        enough = jnp.maximum(enough, backups.residual_goal(value, discount, tolerance) / 4)
-        solve, _ = chain_solvers(dynamics.under(policy), discount, enough)
-        return *measured(value + solve(change)), size
+        enough = size * jnp.minimum(0.01, size / temperature) * (discount < 1)
+        enough = jnp.maximum(enough, backups.residual_goal(point.value, discount, tolerance) / 4 * ~polishing)
+        solve, _ = chain_solvers(dynamics.under(point.policy), discount, enough)
+        return measured(point.value + solve(change), size, point.polished + polishing)
 
-    def done(state: tuple[Array, ...]) -> Array:
-        value, change, _, before = state
-        size = largest(change)
-        stalled = (size >= before) & (size <= 64 * rounding(value))
-        return ~(size > backups.residual_goal(value, discount, tolerance)) | stalled
+    def done(point: _Point) -> Array:
+        rough = backups.unsettled(point.change, point.value, discount, tolerance) & (point.polished < _POLISHING_STEPS)
+        return (converged(point) & ~rough) | point.trapped.any()
 
-    start: tuple[Array, ...] = (*measured(guess), jnp.array(jnp.inf, guess.dtype))
-    (value, change, *_), steps = iterate(step, start, done, max_iterations)
-    return value, largest(change), steps
+    return iterate(step, measured(guess, jnp.array(jnp.inf, guess.dtype), jnp.int32(0)), done, max_iterations)
