@@ -26,12 +26,16 @@ def require_count(what: str, value: Any, least: int = 1) -> None:
     require(whole, f"{what} must be a whole number of at least {least}, not {value!r}")
 
 
-def finite_array(what: str, values: Any) -> NDArray[np.float64]:
-    """Convert to float64, naming the first entry that is NaN or infinite."""
+def number_array(what: str, values: Any) -> NDArray[np.float64]:
     try:
-        array = np.asarray(values, dtype=np.float64)
+        return np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} must be a rectangular array of numbers") from error
+
+
+def finite_array(what: str, values: Any) -> NDArray[np.float64]:
+    """Convert to float64, naming the first entry that is NaN or infinite."""
+    array = number_array(what, values)
     finite = np.isfinite(array)
     if not finite.all():
         where = np.argwhere(~finite)[0].tolist()

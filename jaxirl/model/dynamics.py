@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
 from jaxirl.errors import finite_array, require
+from jaxirl.limits import require_memory
 from jaxirl.model import packing, validation
 from jaxirl.model.storage import Dense, Overflow, Spread, Table
 
@@ -45,17 +46,22 @@ class Dynamics:
         ending: ArrayLike | None = None,
         order: str = "SAS",
     ) -> Self:
-        """Dynamics from `P[s, a, s']`, or `P[step, s, a, s']`; `order="ASS"` reads `P[a, s, s']`.
+        """Dynamics from `P[s, a, s']`, or `P[step, s, a, s']`.
+
+        `order="ASS"` reads `P[a, s, s']`, and "SSA" `P[s, s', a]`. A DataArray's dimensions state the order, if they
+        are called state, action and next_state.
 
         Nothing is earned in or after a `terminal[s]` state. `allowed[s, a]` marks the available
         actions. `ending[s, a]` is the chance that the episode ends with that action, and completes
         the row's sum to 1.
         """
-        require(not sparse.issparse(transitions), "use from_sparse for a SciPy sparse matrix")
+        first = transitions[0] if isinstance(transitions, list | tuple) and transitions else transitions
+        require(not sparse.issparse(first), "use from_sparse for SciPy sparse matrices")
+        transitions, order = validation.by_name(transitions, order)
         array = validation.in_standard_order(finite_array("transitions", transitions), order)
         matrices = [sparse.csr_array(p.reshape(-1, p.shape[-1])) for p in array.reshape(-1, *array.shape[-3:])]
         steps = matrices if array.ndim == 4 else matrices[0]
-        return cls.from_sparse(steps, terminal=terminal, allowed=allowed, ending=ending)
+        return cls.from_sparse(steps, terminal=terminal, allowed=allowed, ending=ending, order="SAS")
 
     @classmethod
     def from_sparse(
@@ -65,11 +71,15 @@ class Dynamics:
         terminal: ArrayLike | None = None,
         allowed: ArrayLike | None = None,
         ending: ArrayLike | None = None,
+        order: str | None = None,
     ) -> Self:
-        """Dynamics from a SciPy matrix `[S * A, S]` with row `s * A + a`, or a list with one per step."""
-        per_step = isinstance(transitions, list | tuple)
-        matrices = [validation.canonical(m) for m in (transitions if per_step else [transitions])]
-        require(len({m.shape for m in matrices}) == 1, "every step needs a matrix of the same shape")
+        """Dynamics from a SciPy matrix `[S * A, S]` with row `s * A + a`, or a list with one per step.
+
+        `order="ASS"` reads a list with one `[S, S]` matrix for each action, or those stacked.
+        """
+        matrices = validation.by_state_and_action(transitions, order)
+        per_step = isinstance(transitions, list | tuple) and len(matrices) == len(transitions)
+        per_step &= len(matrices) > 1 or order is None or order.upper()[0] == "S"
         n_states = matrices[0].shape[1]
         pairs = (n_states, matrices[0].shape[0] // n_states)
         ended = np.zeros(n_states, bool) if terminal is None else validation.mask("terminal", terminal, pairs[:1])
@@ -79,6 +89,7 @@ class Dynamics:
         require(not len(stuck), f"state {stuck[:1].sum()} has no allowed action; mark it terminal")
         ends: Any = 0.0
         if ending is not None:
+            validation.refuse_labels("ending", ending)
             ends = finite_array("ending", ending)
             require(ends.shape == pairs and ends.min() >= 0, f"ending must hold {list(pairs)} probabilities")
             ends = ends.ravel()
@@ -144,10 +155,22 @@ class Dynamics:
 
     def to_dense(self) -> NDArray[np.float64]:
         """`P[s, a, s']`, or `P[step, s, a, s']`."""
-        validation.require_memory("a dense copy", 8 * (self.n_steps or 1) * self.n_actions * self.n_states**2)
+        require_memory("a dense copy", 8 * (self.n_steps or 1) * self.n_actions * self.n_states**2)
         if self.n_steps:
             return np.stack([self.at(step).to_dense() for step in range(self.n_steps)])
         return self.to_sparse().toarray().reshape(self.n_states, self.n_actions, self.n_states)
+
+    def reordered(self, states: NDArray[Any], actions: NDArray[Any]) -> Self:
+        """The dynamics whose state i is this one's `states[i]`, and likewise for the actions."""
+        if (states == np.arange(len(states))).all() and (actions == np.arange(len(actions))).all():
+            return self
+        rows = np.add.outer(states.astype(np.int64) * self.n_actions, actions).ravel()
+        matrices = [validation.canonical(self.at(h).to_sparse()[rows][:, states]) for h in range(self.n_steps or 1)]
+        pattern, data = packing.union_pattern(matrices)
+        storage, extras = packing.pack(pattern, data if self.n_steps else data[0], np.ones(len(rows)))
+        ended = None if self.ended is None else self.ended[states]
+        permitted = None if self.permitted is None else self.permitted[np.ix_(actions, states)]
+        return replace(self, storage=storage, extras=extras, ended=ended, permitted=permitted)
 
     def entries(self, action: NDArray[Any], state: NDArray[Any]) -> tuple[NDArray[Any], ...]:
         """The transitions of some pairs: each one's position among the pairs, successor and probability."""

@@ -3,25 +3,29 @@
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 from scipy import sparse
 
 from jaxirl.errors import SUM_TOLERANCE, InputError, require
 
+_ORDERS = {
+    "SAS": ("state", "action", "next_state"),
+    "ASS": ("action", "state", "next_state"),
+    "SSA": ("state", "next_state", "action"),
+}
 
-def require_memory(what: str, needed: float, available: float | None = None) -> None:
-    """Refuse a job at once, where it would otherwise swap or be killed."""
-    if needed < 2**28 and available is None:  # not worth a system call
-        return
-    available = psutil.virtual_memory().available if available is None else available
-    require(
-        needed <= available,
-        f"{what} needs about {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is available",
-    )
+
+def refuse_labels(name: str, values: Any) -> None:
+    """Dynamics have no labels to match these against, so they must be in plain order."""
+    indexes = values.indexes.values() if hasattr(values, "indexes") else getattr(values, "axes", ())
+    for index in indexes:
+        texts = np.asarray(index).astype(str)
+        shuffled = set(texts) == set(positions := np.arange(len(texts)).astype(str)) and (texts != positions).any()
+        require(not shuffled, f"{name} is numbered in another order than 0, 1, 2; sort it, or pass its .values")
 
 
 def mask(name: str, values: Any, shape: tuple[int, ...]) -> NDArray[np.bool_]:
+    refuse_labels(name, values)
     array = np.asarray(values)
     require(array.shape == shape, f"{name} must be a mask of shape {list(shape)}, not {list(array.shape)}")
     require(np.isin(array, (0, 1)).all(), f"{name} must hold only True and False")
@@ -63,19 +67,54 @@ def row_scale(matrix: sparse.csr_array, used: NDArray[np.bool_], ending: Any, wh
     return np.divide(1.0, sums, out=np.zeros_like(sums), where=used)
 
 
+def axis_order(order: str, keyword: str = "order") -> tuple[str, ...]:
+    key = str(order).upper().replace("'", "")
+    require(key in _ORDERS, f"{keyword} must be 'SAS', 'ASS' or 'SSA', not {order!r}")
+    return _ORDERS[key]
+
+
+def by_name(transitions: Any, order: str) -> tuple[Any, str]:
+    """A DataArray's named axes state its order."""
+    if not set(_ORDERS["SAS"]) <= set(getattr(transitions, "dims", ())):
+        return transitions, order
+    indexes = transitions.indexes
+    require(
+        "state" not in indexes or "next_state" not in indexes or indexes["state"].equals(indexes["next_state"]),
+        "the transitions list their states and next states differently; read_model matches them by label",
+    )
+    return transitions.transpose(..., *_ORDERS["SAS"]).values, "SAS"
+
+
 def in_standard_order(array: NDArray[np.float64], order: str) -> NDArray[np.float64]:
-    """Transpose to `[S, A, S']`, after a leading step axis if there is one."""
-    orders = {"SAS": (-3, -2), "ASS": (-2, -3)}
-    order = order.upper().replace("'", "")
-    require(order in orders, f"order must be 'SAS' or 'ASS', not {order!r}")
-    shape = list(array.shape)
+    """Transpose to `[S, A, S']`, after a step axis if there is one."""
+    axes, shape = axis_order(order), list(array.shape)
     require(
         array.ndim in (3, 4) and array.size, f"transitions must have shape [S, A, S'] or [steps, S, A, S'], not {shape}"
     )
-    array = np.moveaxis(array, orders[order], (-3, -2))
+    array = np.moveaxis(array, [axes.index(axis) - 3 for axis in _ORDERS["SAS"]], (-3, -2, -1))
     require(
         array.shape[-3] == array.shape[-1],
-        f"transitions of shape {shape} are not in the order {'[S, A, S' if order == 'SAS' else '[A, S, S'}'];"
-        " the expected order is [S, A, S'], and order='ASS' states that it is [A, S, S']",
+        f"transitions of shape {shape} are not in the order {order!r}; the expected order is [S, A, S'],"
+        " order='ASS' states that it is [A, S, S'], and order='SSA' that it is [S, S', A]",
     )
     return array
+
+
+def by_state_and_action(transitions: Any, order: str | None) -> list[sparse.csr_array]:
+    """Sparse transitions as one matrix for each step, with row `s * A + a`."""
+    listed = isinstance(transitions, list | tuple)
+    matrices = [canonical(matrix) for matrix in (transitions if listed else [transitions])]
+    require(len({matrix.shape for matrix in matrices}) == 1, "every matrix of the list needs the same shape")
+    square = matrices[0].shape[0] == matrices[0].shape[1]
+    require(
+        order or not (square and len(matrices) > 1),
+        "a list of [S, S] matrices may have one for each action, or be the steps of a chain with one action;"
+        " pass order='ASS' for the first, or order='SAS' for the second",
+    )
+    axes = axis_order(order or "SAS")
+    require(axes != _ORDERS["SSA"], "a sparse matrix has order 'SAS' or 'ASS'")
+    if axes == _ORDERS["SAS"]:
+        return matrices
+    matrices = [sparse.vstack(matrices, format="csr")] if square else matrices
+    rows = np.arange(matrices[0].shape[0]).reshape(-1, matrices[0].shape[1]).T.ravel()
+    return [canonical(matrix[rows]) for matrix in matrices]
