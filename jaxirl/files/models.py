@@ -1,66 +1,149 @@
-"""Models and features from users' files."""
+"""The public readers. A model may be arrays, an `.npz` file, a transition table or a log."""
 
 import zipfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
-import pandas as pd
+import xarray as xr
 from scipy import sparse
 
-from jaxirl.errors import SUM_TOLERANCE, InputError, require
-from jaxirl.model import tables
+from jaxirl.errors import InputError, require
+from jaxirl.inputs import labels, transitions
+from jaxirl.inputs.demonstrations import Demonstrations
+from jaxirl.inputs.estimation import logged_model
+from jaxirl.inputs.features import arranged_features, read_features
+from jaxirl.inputs.mdp import MDP
+from jaxirl.inputs.sheets import Format
+from jaxirl.inputs.tables import Names, Table, as_list, is_table
+from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.model.mdp import MDP
-from jaxirl.model.validation import require_memory
+
+__all__ = ["read_features", "read_log", "read_model", "with_feature_table"]
+
+read_log = Demonstrations.from_table
 
 _MASKS = ("terminal", "allowed", "ending")
-_PARTS = ("reward", "start", "features", "states", "actions", "feature_names")
+_PARTS = ("reward", "start", "features", "final_value", "states", "actions", "feature_names")
+_SETTINGS = ("order", "reward_order", "horizon")
 _CSR = ("data", "indices", "indptr", "shape")
 
 
-def read_model(source: Any) -> MDP:
-    """A model from an `.npz` file, or from a transition table in a CSV, TSV or Parquet file or a DataFrame."""
-    if isinstance(source, str | Path) and Path(source).suffix.lower() == ".npz":
-        return _from_npz(Path(source))
-    return _from_table(source)
+def read_model(
+    source: Any,
+    *,
+    state: Names = None,
+    action: Names = None,
+    next_state: Names = None,
+    probability: str | None = None,
+    reward: str | None = None,
+    ended: str | None = None,
+    weight: str | None = None,
+    ignore: Names = None,
+    order: str | None = None,
+    reward_order: str | None = None,
+    terminal: Any = None,
+    known_states: Any = (),
+    check_labels: bool = True,
+    **form: Unpack[Format],
+) -> MDP:
+    """An MDP from a transition table, a log with rewards, an `.npz` file, or transition arrays.
+
+    A table is a DataFrame, or a CSV, TSV, Excel or Parquet file. The first keywords name its columns; in an `.npz`
+    file, `probability` and `reward` name arrays. A state may be a list of columns.
+
+    Args:
+        order: the axes of an array of transitions: "SAS" (the default), "ASS" or "SSA".
+        reward_order: the same for an `.npz` file's reward, if that depends on the next state.
+        terminal: the labels of the terminal states. By default they are a table's states that have no rows.
+        known_states: labels that are real, though they look like slips for others.
+        check_labels: refuse labels that look like slips.
+        form: as for `read_log`.
+    """
+    named = {"state": state, "action": action, "next_state": next_state, "ended": ended, "weight": weight}
+    terminal = None if terminal is None else labels.as_labels([terminal] if np.ndim(terminal) == 0 else terminal)
+    packed = isinstance(source, str | Path) and Path(source).suffix.lower() == ".npz"
+    if packed or not is_table(source):
+        for keyword, value in (named | {"ignore": ignore}).items():
+            require(value is None, f"{keyword} names a column, and this model is not a table")
+        if isinstance(source, Demonstrations):
+            require(terminal is None, "a log's terminal states are those in which it shows no action")
+            return logged_model(source)
+        arrays = _read_npz(Path(source), probability, reward) if packed else _labelled(source)
+        for name, given in (("order", order), ("reward_order", reward_order)):
+            stored = str(arrays.get(name, given or ""))
+            require(given in (None, stored), f"{source} says that its {name} is {stored}, not {given}")
+            arrays[name] = stored or None
+        return _from_arrays(arrays, terminal)
+    require(order is None and reward_order is None, "order is for arrays; a table's columns are found by name")
+    named |= {"state": state or "state", "action": action or "action", "probability": probability, "reward": reward}
+    header = [*as_list(named["state"]), *as_list(named["action"])]
+    table = Table.of(source, header, ["episode", *as_list(next_state or "next_state")], form)
+    roles = table.roles(named, transitions.USUAL, ignore)
+    if "probability" in roles:
+        return transitions.from_transitions(table, roles, terminal, labels.as_labels(known_states), check_labels)
+    require(terminal is None, "a log's terminal states are those in which it shows no action")
+    return transitions.from_log(table, roles, check_labels)
 
 
-def _arrays(path: Path) -> dict[str, Any]:
+def _labelled(source: Any) -> dict[str, Any]:
+    if not isinstance(source, xr.DataArray):
+        return {"transitions": source}
+    axes = {f"{dim}s": labels.as_labels(source.indexes[dim]) for dim in ("state", "action") if dim in source.indexes}
+    if "states" in axes and "next_state" in source.indexes:
+        places = labels.locate(axes["states"], labels.as_labels(source.indexes["next_state"]))
+        same = places.min() >= 0 and len(places) == source.sizes["next_state"]
+        require(same, "the transitions' states and next states have different labels")
+        source = source.isel(next_state=places)
+    return axes | {"transitions": source.drop_vars(list(source.coords))}
+
+
+def _from_arrays(arrays: dict[str, Any], terminal: Any) -> MDP:
+    matrix, masks = arrays["transitions"], {name: arrays.get(name) for name in _MASKS}
+    is_sparse = sparse.issparse(as_list(matrix)[0])
+    reward: Any = arrays.get("reward")
+    if np.ndim(reward) == 2 and np.isneginf(reward).any() and masks["allowed"] is None:
+        masks["allowed"] = ~np.isneginf(reward)  # so that their rows may be anything
+    if terminal is not None:
+        require(masks["terminal"] is None, "the model has its own terminal states")
+        count = as_list(matrix)[0].shape[1] if is_sparse else np.shape(matrix)[-1 - ("SSA" in str(arrays["order"]))]
+        places = labels.locate(terminal, arrays.get("states", np.arange(count)))
+        require(places.min(initial=0) >= 0, "terminal must list states of the model")
+        masks["terminal"] = np.isin(np.arange(count), places)
+    if is_sparse:
+        dynamics = Dynamics.from_sparse(matrix, order=arrays["order"], **masks)
+    else:
+        dynamics = Dynamics.from_dense(matrix, order=arrays["order"] or "SAS", **masks)
+    horizon = int(arrays["horizon"]) if "horizon" in arrays else None
+    return MDP(dynamics, horizon=horizon, **{name: arrays.get(name) for name in (*_PARTS, "reward_order")})
+
+
+def _read_npz(path: Path, probability: str | None, reward: str | None) -> dict[str, Any]:
     require(path.is_file(), f"{path} is not a file")
     try:
         with zipfile.ZipFile(path) as archive:
             require_memory(f"reading {path}", 4 * sum(member.file_size for member in archive.infolist()))
         with np.load(path, allow_pickle=False) as archive:
-            return {name.lower(): archive[name] for name in archive.files}
+            arrays = {name.lower(): archive[name] for name in archive.files}
     except InputError:
         raise
     except (zipfile.BadZipFile, ValueError, EOFError) as error:
         raise InputError(
             f"{path} is not an .npz file of plain arrays (pickled objects are never loaded): {error}"
         ) from error
-
-
-def _from_npz(path: Path) -> MDP:
-    arrays = _arrays(path)
-    known = ("transitions", "order", "horizon", *_MASKS, *_PARTS, *_CSR, "format", "_is_array", "row", "col", "offsets")
-    require(
-        "transitions" in arrays or "format" in arrays or set(_CSR) <= set(arrays),
-        f"{path} has no array called transitions, only {', '.join(arrays) or 'nothing'}",
-    )
+    is_sparse = "transitions" not in arrays and ("format" in arrays or set(_CSR) <= set(arrays))
+    for role, name in (("transitions", probability or (None if is_sparse else "transitions")), ("reward", reward)):
+        if name:
+            require(name.lower() in arrays, f"{path} has no array called {name}, only {', '.join(arrays) or 'nothing'}")
+            arrays[role] = arrays.pop(name.lower())
     for name in arrays:
         require(
-            name in known,
+            name
+            in ("transitions", *_SETTINGS, *_MASKS, *_PARTS, *_CSR, "format", "_is_array", "row", "col", "offsets"),
             f"{path} holds an unknown array {name!r}; a model has transitions, {', '.join(_MASKS + _PARTS)}",
         )
-    masks = {name: arrays.get(name) for name in _MASKS}
-    if "transitions" in arrays:
-        dynamics = Dynamics.from_dense(arrays["transitions"], order=str(arrays.get("order", "SAS")), **masks)
-    else:
-        dynamics = Dynamics.from_sparse(_sparse_matrix(path, arrays), **masks)
-    horizon = int(arrays["horizon"]) if "horizon" in arrays else None
-    return MDP(dynamics, horizon=horizon, **{name: arrays.get(name) for name in _PARTS})
+    return arrays | ({"transitions": _sparse_matrix(path, arrays)} if is_sparse else {})
 
 
 def _sparse_matrix(path: Path, arrays: dict[str, Any]) -> Any:
@@ -76,81 +159,10 @@ def _sparse_matrix(path: Path, arrays: dict[str, Any]) -> Any:
     return matrix
 
 
-def _from_table(source: Any) -> MDP:
-    """One row per transition. A pair with no row is not allowed, and a state with none is terminal."""
-    required = {name: name for name in ("state", "action", "next_state", "probability")}
-    columns = tables.read_columns(source, required, {"reward": ["reward"]})
-    rows = columns["state"].index
-    require(len(rows), "the transition table has no rows")
-    (state, successor), states = tables.encode({name: columns[name] for name in ("state", "next_state")})
-    (action,), actions = tables.encode({"action": columns["action"]})
-    probs = tables.numbers("probability", columns["probability"])
-    pairs = (len(states), len(actions))
-    require_memory("the model", 100 * pairs[0] * pairs[1])
-    pair = state.astype(np.int64) * pairs[1] + action
-    sums = np.bincount(pair, probs, pairs[0] * pairs[1])
-    for faulty, cause in (
-        (probs < 0, "include a negative one"),
-        (np.abs(sums[pair] - 1) > SUM_TOLERANCE, "sum to {:.6g}, not 1"),
-    ):
-        if faulty.any():
-            at = faulty.argmax()
-            where = f"state {states[state[at]].item()!r}, action {actions[action[at]].item()!r}"
-            raise InputError(f"row {rows[at]}: the probabilities from {where} {cause.format(sums[pair[at]])}")
-    allowed = sums.reshape(pairs) > 0
-    matrix = sparse.coo_array((probs, (pair, successor)), shape=(len(sums), pairs[0]))
-    reward = None
-    if "reward" in columns:
-        reward = np.bincount(pair, probs * tables.numbers("reward", columns["reward"]), len(sums)).reshape(pairs)
-    dynamics = Dynamics.from_sparse(matrix, terminal=~allowed.any(1), allowed=allowed)
-    return MDP(dynamics, reward, states=states, actions=actions)
-
-
 def with_feature_table(mdp: MDP, source: Any, *, own_states: bool = True) -> MDP:
-    """The MDP with features from a table keyed by `state`, or by `state` and `action`.
+    """The MDP with other features: a table keyed by `state`, or by `state` and `action`, or an array.
 
-    Every other column is a feature. Unless the states are the model's own, as opposed to those that a
-    log happens to show, the table may list more.
+    Unless the states are the model's own, as opposed to those that a log happens to show, the table may list more.
     """
-    if (
-        isinstance(source, pd.DataFrame)
-        and not any(source.index.names)
-        and tables.find_column(source, ["state"]) is None
-    ):
-        source = source.rename_axis("state")
-    table = tables.read_table(source, ["state"])
-    keys = {name: at for name in ("state", "action") if (at := tables.find_column(table, [name])) is not None}
-    require("state" in keys, "the feature table needs a column called state")
-    places = []
-    for name, at in keys.items():
-        (codes,), labels = tables.encode({name: table.iloc[:, at]})
-        places.append(tables.locate(labels, getattr(mdp, f"{name}s"))[codes])
-        if own_states and places[-1].min(initial=0) < 0:
-            first = places[-1].argmin()
-            raise InputError(f"row {table.index[first]}: {name} {labels[codes[first]].item()!r} is not in the model")
-    listed = np.all([place >= 0 for place in places], axis=0)
-    table, place = table[listed], tuple(place[listed] for place in places)
-    names = [
-        at
-        for at in range(table.shape[1])
-        if at not in keys.values() and (str(table.columns[at]) or table.iloc[:, at].notna().any())
-    ]
-    require(names, "the feature table has no columns besides its keys")
-    require(all(str(table.columns[at]) for at in names), "a column of the feature table has no name")
-    repeated = pd.MultiIndex.from_arrays(place).duplicated()
-    if repeated.any():
-        raise InputError(
-            f"row {table.index[repeated.argmax()]}: the feature table lists this {' and '.join(keys)} twice"
-        )
-    needed: Any = mdp.dynamics.allowed & ~mdp.dynamics.terminal[:, None]
-    needed = needed if "action" in keys else needed.any(1)
-    features = np.zeros((*needed.shape, len(names)))
-    needed[place] = False
-    if needed.any():
-        missing = [
-            f"{name} {getattr(mdp, name + 's')[at].item()!r}"
-            for name, at in zip(keys, np.argwhere(needed)[0], strict=True)
-        ]
-        raise InputError(f"the feature table has no row for {', '.join(missing)}")
-    features[place] = np.stack([tables.numbers(str(table.columns[at]), table.iloc[:, at]) for at in names], axis=1)
-    return replace(mdp, features=features, feature_names=[str(table.columns[at]) for at in names])
+    features, names = arranged_features(mdp.matcher(), source, None, extra_ok=not own_states)
+    return replace(mdp, features=features, feature_names=names)
