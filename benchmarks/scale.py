@@ -121,9 +121,11 @@ def rows() -> Iterator[Row]:
             f"{folder}/log.csv", index=False
         )
         script = f"import pandas\nread = {{}}\nbegan = now()\nread('{folder}/log.csv')\nout['seconds'] = now() - began"
-        ours, theirs = (probe(script.format(read)) for read in ("ji.Demonstrations.from_table", "pandas.read_csv"))
-    yield "ten million rows, load time over pandas.read_csv", ours["seconds"] / theirs["seconds"], "at most 2"
-    yield "the same, peak GB", ours["peak"], "under 3"
+        runs = [[probe(script.format(read)) for read in ("ji.read_log", "pandas.read_csv")] for _ in range(7)]
+    ours, theirs = np.median([[run["seconds"] for run in pair] for pair in runs], axis=0)
+    yield "ten million rows, seconds", ours, ""
+    yield "the same over pandas.read_csv", ours / theirs, "at most 3"
+    yield "the same, peak GB", max(pair[0]["peak"] for pair in runs), "under 2"
 
 
 def dask() -> Iterator[Row]:

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import jaxirl as ji
-from jaxirl.files.models import read_model, with_feature_table
+from jaxirl.files.models import with_feature_table
 from jaxirl.runtime.options import Runtime
 
 PAGE = Path(__file__).with_name("api.md")
 MEMBERS = {
     "Dynamics": ["from_dense", "from_sparse", "to_dense", "to_sparse"],
     "MDP": ["from_gymnasium"],
-    "Demonstrations": ["from_arrays", "from_table", "subset", "to_table"],
+    "Demonstrations": ["from_arrays", "subset", "to_table"],
     "LP": ["paper"],
     "MaxEnt": ["paper"],
     "AceIRL": ["paper"],
@@ -60,7 +60,7 @@ def render() -> str:
             for member in module.__all__
             if callable(getattr(module, member))
         ]
-    parts += ["## jaxirl.files.models\n", *(entry(item.__name__, item) for item in (read_model, with_feature_table))]
+    parts += ["## jaxirl.files.models\n", entry("with_feature_table", with_feature_table)]
     return "\n".join(parts)
 
 

@@ -19,26 +19,27 @@ if TYPE_CHECKING:
     from jaxirl.drivers.sweeping import sweep
     from jaxirl.errors import InputError
     from jaxirl.exploration.strategies import AceIRL
+    from jaxirl.files.models import read_features, read_log, read_model
     from jaxirl.files.results import load, save
+    from jaxirl.inputs.demonstrations import Demonstrations
+    from jaxirl.inputs.mdp import MDP
     from jaxirl.irl.cloning import Cloning
     from jaxirl.irl.lp import LP
     from jaxirl.irl.maxent import MaxEnt
     from jaxirl.irl.priors import Prior
     from jaxirl.irl.rewards import RewardFunction
-    from jaxirl.model.demonstrations import Demonstrations
     from jaxirl.model.dynamics import Dynamics
-    from jaxirl.model.mdp import MDP
 
 _SUBMODULES = ("baseline", "envs", "kernels", "plot", "theory")
 _HOMES = {
     "AceIRL": "exploration.strategies",
     "Cloning": "irl.cloning",
-    "Demonstrations": "model.demonstrations",
+    "Demonstrations": "inputs.demonstrations",
     "Dynamics": "model.dynamics",
     "Explorer": "drivers.explorer",
     "InputError": "errors",
     "LP": "irl.lp",
-    "MDP": "model.mdp",
+    "MDP": "inputs.mdp",
     "MaxEnt": "irl.maxent",
     "Prior": "irl.priors",
     "RewardFunction": "irl.rewards",
@@ -48,6 +49,9 @@ _HOMES = {
     "fit": "drivers.fitting",
     "load": "files.results",
     "occupancy": "drivers.planning",
+    "read_features": "files.models",
+    "read_log": "files.models",
+    "read_model": "files.models",
     "save": "files.results",
     "score": "drivers.reuse",
     "solve": "drivers.planning",
@@ -57,7 +61,8 @@ _HOMES = {
 __all__ = [
     "LP", "MDP", "AceIRL", "Cloning", "Demonstrations", "Dynamics", "Explorer", "InputError", "MaxEnt", "Prior",
     "RewardFunction", "baseline", "cross_validate", "envs", "evaluate", "explore", "fit", "kernels", "load",
-    "occupancy", "plot", "save", "score", "solve", "sweep", "theory", "transfer",
+    "occupancy", "plot", "read_features", "read_log", "read_model",
+    "save", "score", "solve", "sweep", "theory", "transfer",
 ]  # fmt: skip
 
 

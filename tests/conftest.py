@@ -8,6 +8,7 @@ from hypothesis import settings
 import jaxirl as ji
 from benchmarks.peers import BUS_LOG, bus_model
 from jaxirl.cli import common, main
+from jaxirl.experiments.example import example_tables
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("quick")
@@ -29,6 +30,13 @@ def x64():
 def switch():
     """Two states: action 0 stays and action 1 switches."""
     return ji.Dynamics.from_dense([[[1, 0], [0, 1]], [[0, 1], [1, 0]]])
+
+
+@pytest.fixture(scope="session")
+def example():
+    """The log, transitions and features that `jaxirl example` writes."""
+    tables = example_tables()
+    return tables["log"], tables["transitions"], tables["features"]
 
 
 @pytest.fixture(scope="session")

@@ -8,18 +8,21 @@ import jaxirl as ji
 from jaxirl import baseline
 from jaxirl.benchmark.jobs import sweep_data
 from jaxirl.drivers import fit_report
-from jaxirl.drivers.cross_validation import Split
-from jaxirl.drivers.problems import Problem
-from jaxirl.model.estimation import estimate_dynamics
+from jaxirl.drivers.splitting import Split
+from jaxirl.inputs.estimation import estimate_dynamics
+
+
+def fold_of_rows(demos, split):
+    unit, episode = split.members.nonzero()
+    assert sorted(episode) == list(range(demos.n_episodes))
+    return split.fold[unit[episode.argsort()]][demos.episode]
 
 
 def test_scores_match_the_baseline_and_the_winner_is_refitted():
     mdp, demos = machine_log()
     discounts = [0.2, 0.8, 0.99]
     result = ji.cross_validate(mdp, demos, discount=discounts)
-    split = Split.of(Problem.of(mdp, demos, ji.MaxEnt(), None), 5, 0)
-    fold = split.fold[split.unit]
-    assert all(len(set(fold[demos.episode == episode])) == 1 for episode in range(demos.n_episodes))
+    fold = fold_of_rows(demos, Split.of(demos, 5, 0))
     folds = [counts_of(demos.subset(fold == k)) for k in range(5)]
     expected = baseline.cross_validate(mdp.dynamics.to_dense(), folds, discounts, mdp.features)
     np.testing.assert_allclose(result.score, expected, atol=0.02)
@@ -82,15 +85,13 @@ def test_failures_are_never_selected_and_too_little_data_is_named(switch):
 
 def test_held_out_rows_cannot_affect_a_folds_model():
     _, demos = machine_log(episodes=10)
-    split = Split.of(Problem.of(None, demos, ji.MaxEnt(), None), 5, 0)
-    held, rng = split.fold[split.unit] == 0, np.random.default_rng(0)
+    split = Split.of(demos, 5, 0)
+    held, rng = fold_of_rows(demos, split) == 0, np.random.default_rng(0)
     scrambled = {
         name: np.where(held, rng.permutation(getattr(demos, name)), getattr(demos, name))
         for name in ("action_code", "next_code")
     }
-    before, after = (
-        split.models(Problem.of(None, log, ji.MaxEnt(), None)) for log in (demos, replace(demos, **scrambled))
-    )
+    before, after = (estimate_dynamics(log, None, split.training()) for log in (demos, replace(demos, **scrambled)))
     np.testing.assert_array_equal(before[0].to_dense(), after[0].to_dense())
     assert np.abs(before[1].to_dense() - after[1].to_dense()).max() > 0.1
 

@@ -115,12 +115,12 @@ def test_the_callers_matrix_is_left_alone():
 @pytest.mark.parametrize(("name", "value"), [("FrozenLake-v1", 0.542026), ("CliffWalking-v1", -12.247898)])
 def test_gymnasium_start_values(name, value):
     mdp = ji.MDP.from_gymnasium(gymnasium.make(name))
-    assert ji.solve(mdp, discount=0.99).value.values @ mdp.start == pytest.approx(value, abs=1e-6)
+    assert ji.solve(mdp, discount=0.99, horizon=np.inf).value.values @ mdp.start == pytest.approx(value, abs=1e-6)
 
 
 def test_taxi_at_discount_one_earns_what_its_episodes_do():
     env = gymnasium.make(next(name for name in gymnasium.registry if name.startswith("Taxi")))
-    plan = ji.solve(ji.MDP.from_gymnasium(env), discount=1)
+    plan = ji.solve(ji.MDP.from_gymnasium(env), discount=1, horizon=np.inf)
     first = state = env.reset(seed=0)[0]
     total, done = 0, False
     while not done:

@@ -169,7 +169,7 @@ def test_newton_on_the_values_agrees_with_fisher_scoring_given_endings_and_masks
     grid, rng = ji.envs.make("gridworld-simple", size=9), np.random.default_rng(0)
     allowed = (rng.random((81, 9)) < 0.7) | (np.arange(9) == 0)
     dynamics = ji.Dynamics.from_dense(grid.dynamics.to_dense(), terminal=grid.reward > 0, allowed=allowed)
-    mdp = ji.MDP(dynamics, rng.normal(-3, 1, 81), grid.start)
+    mdp = ji.MDP(dynamics, rng.normal(-3, 1, 81), grid.start, final_value=0)
     demos = ji.envs.simulate(mdp, ji.solve(mdp, discount=0.9, temperature=1.0).policy, episodes=40, length=10)
     assert ji.MaxEnt().may_use_values(dynamics, 81, None)
     axes = {"discount": [0, 0.5, 0.9999], "prior": ["3", "sparse(3)"], "standard_errors": False}

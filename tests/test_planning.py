@@ -105,8 +105,8 @@ def test_discount_one(switch):
 
 def test_no_solver_stops_silently():
     loop = ji.Dynamics.from_dense([[[0], [1]]], ending=[[1, 0]])
-    assert ji.solve(loop, [1], discount=1).status == "iteration-limit"
-    assert not ji.solve(loop, [1], discount=1, temperature=1.0).converged
+    assert ji.solve(loop, [1], discount=1).status == "infinite"
+    assert ji.solve(loop, [1], discount=1, temperature=1.0).status == "infinite"
     mdp = ji.envs.make("gridworld-simple")
     assert ji.solve(mdp, discount=0.99, max_iterations=2).status == "iteration-limit"
     single = ji.solve(mdp, discount=[0.9, 0.9999], precision="float32")

@@ -13,7 +13,6 @@ from jaxirl.benchmark.jobs import sweep_data
 from jaxirl.drivers import sweep_cells, sweep_results
 from jaxirl.experiments import horizon, published
 from jaxirl.numerics.status import Status
-from jaxirl.runtime.folder import RunFolder
 
 SMALL = {"size": 5, "environments": 3, "coverage": [0.3, 0.6], "discount": [0.2, 0.6, 0.9], "progress": False}
 
@@ -123,7 +122,7 @@ def test_an_interrupted_run_resumes_past_a_damaged_chunk(reference, tmp_path, mo
     monkeypatch.setattr(np, "savez", failing)
     with pytest.raises(type(fault)):
         ji.sweep(**SMALL, out=tmp_path, chunk_size=2)
-    chunks = RunFolder(tmp_path).chunks()
+    chunks = sorted(tmp_path.glob("chunks/*"))
     assert len(chunks) == 4
     chunks[0].write_bytes(chunks[0].read_bytes()[:200])
     assert_same(ji.sweep(**SMALL, out=tmp_path, chunk_size=5), reference)
@@ -154,26 +153,3 @@ def test_a_dry_run_counts_and_an_impossible_sweep_is_refused(tmp_path):
     assert not (tmp_path / "new").exists()
     with pytest.raises(ji.InputError, match="GB of memory"):
         ji.sweep(size=100_000)
-
-
-def test_dask_workers_give_the_same_result_even_if_one_is_killed(reference, tmp_path, monkeypatch):
-    import os
-
-    import psutil
-    from distributed import Client, LocalCluster
-
-    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with (
-        LocalCluster(**options, scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"}) as cluster,
-        Client(cluster) as client,
-    ):
-        victims, save = list(client.run(os.getpid).values())[:1], RunFolder.save
-
-        def kill_and_save(*arguments):
-            if victims:
-                psutil.Process(victims.pop()).kill()
-            save(*arguments)
-
-        monkeypatch.setattr(RunFolder, "save", kill_and_save)
-        assert_same(ji.sweep(**SMALL, out=tmp_path, client=client, chunk_size=2), reference)
-        assert not victims

@@ -13,8 +13,8 @@ from jaxirl.benchmark.jobs import Options
 from jaxirl.benchmark.measure import Case, Suite
 from jaxirl.drivers.problems import DISCOUNTS
 from jaxirl.drivers.sweeping import COVERAGES
+from jaxirl.inputs.mdp import MDP
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.model.mdp import MDP
 
 
 def environments(task: str, count: int = 10, **options: Any) -> list[MDP]:

@@ -13,7 +13,7 @@ from jaxirl import baseline, kernels
 from jaxirl.benchmark.measure import Case, Rival, numpy_rival
 from jaxirl.drivers import problems, sweep_cells
 from jaxirl.drivers.problems import DISCOUNTS
-from jaxirl.model.mdp import MDP
+from jaxirl.inputs.mdp import MDP
 from jaxirl.runtime.options import Runtime
 
 Options = dict[str, Any]
@@ -129,11 +129,12 @@ def maxent(mdps: Sequence[MDP], discounts: Sequence[float], options: Options) ->
 
 
 def cross_validation(mdp: MDP, options: Options) -> Case:
-    from jaxirl.drivers.cross_validation import Split
+    from jaxirl.drivers.splitting import Split
 
     demos, discounts = _log(mdp)[0], DISCOUNTS[1::4]
-    split = Split.of(problems.Problem.of(mdp, demos, ji.MaxEnt(), None), 5, 0)
-    folds = [problems.count(demos.subset(split.fold[split.unit] == k), ji.MaxEnt(), 0, None)[0].T for k in range(5)]
+    split = Split.of(demos, 5, 0)
+    by_unit = split.tally(demos, demos.pair, mdp.dynamics.allowed.size)
+    folds = [by_unit[split.fold == k].sum(0).reshape(mdp.dynamics.n_actions, -1).T for k in range(5)]
     return Case(
         lambda: ji.cross_validate(mdp, demos, discount=discounts, prior=10.0, **options)["score"].values,
         [numpy_rival(lambda form: baseline.cross_validate(form, folds, discounts, mdp.features), forms(mdp))],

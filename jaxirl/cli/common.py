@@ -1,12 +1,14 @@
 """The options, set-up and output that the commands share."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from jaxirl.cli.compiled import use_compilation_cache
 
 
 def option(text: str, metavar: str | None = None, *names: str) -> Any:
@@ -22,6 +24,40 @@ Scheduler = Annotated[str | None, option("Run on the Dask cluster at this addres
 Discounts = Annotated[list[str] | None, option("Discounts, such as 0.5,0.9. [default: 20 from 0.05 to 0.99]", "LIST")]
 Horizons = Annotated[list[str] | None, option("Horizons, such as 4,8,16.", "LIST")]
 Priors = Annotated[list[str] | None, option("MaxEnt's priors: numbers, none, or sparse(SCALE).", "LIST")]
+ModelColumns = Annotated[
+    list[str] | None,
+    option("The model's names for state, action, next_state, probability or reward: state=from.", "ROLE=NAME"),
+]
+Order = Annotated[str | None, option("The axes of an .npz model's transitions: SAS, ASS or SSA.", "AXES")]
+RewardOrder = Annotated[str | None, option("The same for its reward, if that depends on the next state.", "AXES")]
+Terminal = Annotated[list[str] | None, option("A terminal state. [default: those with no rows]", "LABEL")]
+CheckLabels = Annotated[bool, option("Refuse labels that look like slips for others.")]
+
+
+def columns(flag: str, given: list[str] | None, roles: tuple[str, ...]) -> dict[str, Any]:
+    """ROLE=NAME pairs as keywords. A role that is named again is made of several columns."""
+    from jaxirl.errors import require
+
+    named: dict[str, list[str]] = {}
+    for item in items(given) or ():
+        role, _, name = item.partition("=")
+        role = role.strip().lower().replace("-", "_")
+        require(name and role in roles, f"--{flag} takes ROLE=NAME, with a role among {', '.join(roles)}; not {item!r}")
+        named.setdefault(role, []).append(name.strip())
+    return {role: one_or_all(names) for role, names in named.items()}
+
+
+def one_or_all(names: list[str] | None) -> Any:
+    return names[0] if names and len(names) == 1 else names or None
+
+
+def model_keywords(
+    column: list[str] | None, order: str | None, reward_order: str | None, terminal: list[str] | None, check: bool
+) -> dict[str, Any]:
+    """What the flags say to `read_model`."""
+    roles = ("state", "action", "next_state", "probability", "reward", "ended", "weight", "ignore")
+    given = {"order": order, "reward_order": reward_order, "terminal": terminal or None, "check_labels": check and None}
+    return columns("model-column", column, roles) | {name: value for name, value in given.items() if value is not None}
 
 
 def items(given: list[str] | None) -> list[str] | None:
@@ -36,21 +72,6 @@ def numbers(name: str, given: list[str] | None, kind: Callable[[str], Any] = flo
         return [kind(item) for item in items(given) or ()] or None
     except ValueError as error:
         raise InputError(f"--{name} takes {'whole ' * (kind is int)}numbers, not {','.join(given or ())!r}") from error
-
-
-def use_compilation_cache() -> None:
-    """Keep compiled programs between runs. They are code, so the folder is private to the user."""
-    import jax
-    import platformdirs
-
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        folder = platformdirs.user_cache_path("jaxirl") / "compiled"
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError:  # a read-only home costs only time
-            return
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @contextmanager
@@ -81,14 +102,15 @@ def _short(number: float) -> str:
 
 def finish(out: Path, figures: Mapping[str, Callable[[], Any]]) -> None:
     """Draw the figures that the folder lacks, as PNG and PDF."""
-    from jaxirl.files.atomic import replacing
+    from jaxirl.files.ownership import OwnFiles
     from jaxirl.runtime.folder import FIGURES
 
-    (out / FIGURES).mkdir(exist_ok=True)
+    def write(draw: Callable[[], Any], kind: str, path: Path) -> None:
+        draw().savefig(path, format=kind, dpi=150)
+
+    own = OwnFiles(out)
     for name, draw in figures.items():
-        missing = [path for kind in ("png", "pdf") if not (path := out / FIGURES / f"{name}.{kind}").exists()]
-        figure = draw() if missing else None
-        for path in missing:
-            with replacing(path) as draft:
-                figure.savefig(draft, format=path.suffix[1:], dpi=150)  # type: ignore[union-attr]
+        once = cache(draw)
+        for kind in ("png", "pdf"):
+            own.add(f"{FIGURES}/{name}.{kind}", partial(write, once, kind))
     typer.echo(f"Results, tables and figures are in {out}")

@@ -16,6 +16,11 @@ _STRATEGIES = (
 
 def explore(
     env: Annotated[list[str] | None, option(_ENVS, "NAME")] = None,
+    model_column: common.ModelColumns = None,
+    order: common.Order = None,
+    reward_order: common.RewardOrder = None,
+    terminal: common.Terminal = None,
+    check_labels: common.CheckLabels = True,
     strategy: Annotated[list[str] | None, option(_STRATEGIES, "NAME")] = None,
     seeds: Annotated[int, option("How many runs of each.", "N")] = 50,
     episodes_per_round: Annotated[int | None, option("[default: the paper's, 50 or 1]", "N")] = None,
@@ -36,17 +41,19 @@ def explore(
 ) -> None:
     """Compare strategies for exploring an unknown environment while asking an expert."""
     from jaxirl import envs, plot
-    from jaxirl.drivers.recording import file_digest, recorded
+    from jaxirl.drivers.recording import recorded
     from jaxirl.errors import require_choice
     from jaxirl.experiments import aceirl
     from jaxirl.exploration.strategies import STRATEGIES
     from jaxirl.files.models import read_model
+    from jaxirl.files.ownership import file_digest
 
     names = list(dict.fromkeys(common.items(env) or ["double-chain"]))
     strategies = list(
         dict.fromkeys(common.items(strategy) or ["aceirl", "aceirl-paper", "greedy", "random", "follow-expert"])
     )
-    models = {name: read_model(name) for name in names if Path(name).suffix}
+    reading = common.model_keywords(model_column, order, reward_order, terminal, check_labels)
+    models = {name: read_model(name, **reading) for name in names if Path(name).suffix}
     for name in set(names) - set(models):
         require_choice("environment", name, (*envs.EXPLORATION, *envs.TASKS))
     for name in strategies:
@@ -74,6 +81,7 @@ def explore(
         "kind": "explore",
         "list of runs": runs,
         "model": [file_digest(Path(name)) for name in models],
+        "model reading": reading or None,
         "precision": precision,
     }
     folder = out or Path("results/explore")

@@ -11,21 +11,41 @@ from jaxirl.cli.common import option
 
 
 def fit(
-    log: Annotated[Path, typer.Argument(help="A CSV, TSV or Parquet file with a row for each decision.")],
+    log: Annotated[Path, typer.Argument(help="A CSV, TSV, Excel or Parquet file with a row for each decision.")],
     model: Annotated[
         Path | None, option("An .npz file or a transition table. [default: count transitions from the log]", "FILE")
     ] = None,
     features: Annotated[
         Path | None, option("A table keyed by state. [default: the model's, or a weight per state]", "FILE")
     ] = None,
-    state: Annotated[str | None, option("The column of states.", "COLUMN")] = None,
-    action: Annotated[str | None, option("The column of actions.", "COLUMN")] = None,
-    episode: Annotated[str | None, option("The column of episodes.", "COLUMN")] = None,
-    next_state: Annotated[str | None, option("The column of next states.", "COLUMN")] = None,
+    state: Annotated[
+        list[str] | None, option("The column of states; repeat it for a state of several.", "COLUMN")
+    ] = None,
+    action: Annotated[list[str] | None, option("The column of actions.", "COLUMN")] = None,
+    episode: Annotated[list[str] | None, option("The column of episodes.", "COLUMN")] = None,
+    next_state: Annotated[list[str] | None, option("The column of next states.", "COLUMN")] = None,
     ended: Annotated[
         str | None, option("The column that is true where an episode ended, not merely stopped.", "COLUMN")
     ] = None,
     step: Annotated[str | None, option("A column that orders each episode's rows.", "COLUMN")] = None,
+    weight: Annotated[str | None, option("A column of how many decisions each row stands for.", "COLUMN")] = None,
+    chosen: Annotated[str | None, option("A column that is true in the rows that were chosen.", "COLUMN")] = None,
+    ignore: Annotated[list[str] | None, option("A column of the log that means nothing here.", "COLUMN")] = None,
+    feature_column: Annotated[
+        list[str] | None,
+        option("The feature table's state, action, columns to use, or columns to ignore.", "ROLE=NAME"),
+    ] = None,
+    model_column: common.ModelColumns = None,
+    order: common.Order = None,
+    reward_order: common.RewardOrder = None,
+    terminal: common.Terminal = None,
+    check_labels: common.CheckLabels = True,
+    encoding: Annotated[str | None, option("Of the text files. [default: detected]", "NAME")] = None,
+    separator: Annotated[str | None, option("Of the text files. [default: detected]", "MARK")] = None,
+    decimal: Annotated[str | None, option("Of the tables' numbers. [default: detected]", "MARK")] = None,
+    sheet: Annotated[
+        str | None, option("Of the log's spreadsheet. [default: the one with the columns]", "NAME")
+    ] = None,
     check_steps: Annotated[bool, option("Refuse steps that the model forbids.")] = True,
     method: Annotated[str, option("maxent, lp, lp-paper or maxent-paper.", "NAME")] = "maxent",
     discount: common.Discounts = None,
@@ -45,18 +65,20 @@ def fit(
     from jaxirl import plot
     from jaxirl.drivers import fit_report
     from jaxirl.drivers.cross_validation import cross_validate
-    from jaxirl.drivers.recording import file_digest, recorded
-    from jaxirl.model.demonstrations import Demonstrations
+    from jaxirl.drivers.gathering import states_named
+    from jaxirl.drivers.recording import recorded
+    from jaxirl.files.models import read_features, read_log, read_model
+    from jaxirl.files.ownership import file_digest
 
-    columns = {
-        "state": state,
-        "action": action,
-        "episode": episode,
-        "next_state": next_state,
-        "ended": ended,
-        "step": step,
-    }
-    demos = Demonstrations.from_table(log, check_steps=check_steps, **columns)
+    several = {"state": state, "action": action, "episode": episode, "next_state": next_state, "ignore": ignore}
+    columns = {role: common.one_or_all(names) for role, names in several.items()}
+    columns |= {"ended": ended, "step": step, "weight": weight, "chosen": chosen, "sheet": sheet}
+    form: dict[str, Any] = {"encoding": encoding, "separator": separator, "decimal": decimal}
+    reading = common.model_keywords(model_column, order, reward_order, terminal, check_labels)
+    keys = common.columns("feature-column", feature_column, ("state", "action", "columns", "ignore"))
+    demos = read_log(log, check_steps=check_steps, check_labels=check_labels, **columns, **form)
+    table = None if features is None else read_features(features, **keys, **form)
+    mdp = None if model is None else read_model(model, known_states=states_named([demos], table), **reading, **form)
     choices: dict[str, Any] = {
         "discount": common.numbers("discount", discount),
         "horizon": common.numbers("horizon", horizon, int),
@@ -68,13 +90,14 @@ def fit(
     files = {
         name: path and file_digest(path) for name, path in {"log": log, "model": model, "features": features}.items()
     }
-    settings = {"kind": "fit", "method": method, "precision": precision, **files, **columns, **choices}
+    settings = {"kind": "fit", "method": method, "precision": precision, **files, **columns, **form, **choices}
+    settings |= {"model reading": reading or None, "feature columns": keys or None}
     folder = out or Path("results/fit")
     with common.runtime_options(device, precision, workers, scheduler) as options:
-        run = partial(cross_validate, model, demos, method, features=features, progress=True, **choices, **options)
+        run = partial(cross_validate, mdp, demos, method, features=table, progress=True, **choices, **options)
         result = recorded(folder, settings, overwrite, lambda _: run(), fit_report.tables)
     typer.echo(fit_report.describe(result))
-    if demos.n_episodes == len(demos):
+    if demos.n_episodes == len(demos) and demos.weight is None:
         typer.echo(
             "Each row counts as an episode of its own. If rows belong together, name their column with --episode."
         )
@@ -86,6 +109,7 @@ def example(folder: Annotated[Path, typer.Argument(help="Where to write the file
     """Write a simulated maintenance log, its transition table and its features, to try fit on."""
     from jaxirl.errors import require
     from jaxirl.experiments.example import example_tables
+    from jaxirl.files.atomic import replacing
     from jaxirl.files.results import write_csv
 
     common.use_compilation_cache()
@@ -94,6 +118,7 @@ def example(folder: Annotated[Path, typer.Argument(help="Where to write the file
         require(not path.exists(), f"{path} exists already; name another folder")
     folder.mkdir(parents=True, exist_ok=True)
     for path, table in tables.items():
-        write_csv(table, path)
+        with replacing(path) as draft:
+            write_csv(table, draft)
     log, model, features = tables
     typer.echo(f"Now try: jaxirl fit {log} --model {model} --features {features}")

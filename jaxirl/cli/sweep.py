@@ -31,6 +31,11 @@ def sweep(
         option("gridworld-simple (default), gridworld-hard, objectworld-linear or objectworld-nonlinear.", "NAME"),
     ] = None,
     model: Annotated[list[Path] | None, option("Your own MDP with its true reward, as a task.", "FILE")] = None,
+    model_column: common.ModelColumns = None,
+    order: common.Order = None,
+    reward_order: common.RewardOrder = None,
+    terminal: common.Terminal = None,
+    check_labels: common.CheckLabels = True,
     method: Annotated[
         list[str] | None, option("lp-paper (default), lp, maxent-paper, maxent or cloning.", "NAME")
     ] = None,
@@ -53,6 +58,7 @@ def sweep(
 ) -> None:
     """Sweep IRL over discounts or horizons, environments and amounts of data. Run it again to resume."""
     from jaxirl.drivers import sweeping
+    from jaxirl.files.models import read_model
 
     seeds = common.numbers("seed", seed, int)
     flags: dict[str, Any] = {
@@ -74,8 +80,11 @@ def sweep(
     }
     models = _as_list(settings.pop("model", []))
     tasks = {name: name for name in _as_list(settings.pop("task", [] if models else "gridworld-simple"))}
+    reading = common.model_keywords(model_column, order, reward_order, terminal, check_labels)
     for path in models:  # files of one name in different folders are the environments of one task
-        tasks[Path(path).stem] = [*(item for item in models if Path(item).stem == Path(path).stem)]
+        if not isinstance(tasks.get(name := Path(path).stem), list):
+            tasks[name] = []
+        tasks[name].append(read_model(path, **reading))
     methods, folder = _as_list(settings.pop("method", "lp-paper")), Path(settings.pop("out", "results/sweep"))
     with common.runtime_options(device, precision, workers, scheduler) as options:
         grid = sweeping.sweep(tasks, methods, out=folder, overwrite=overwrite, dry_run=dry_run, **settings, **options)

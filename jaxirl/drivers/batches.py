@@ -1,7 +1,7 @@
 """Named batch axes: from labelled inputs to flat cells, and from stacked outputs back to a Dataset."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from jaxirl.errors import InputError, finite_array, require
 from jaxirl.files.results import provenance
-from jaxirl.model.dynamics import Dynamics
-from jaxirl.model.mdp import MDP
+from jaxirl.inputs.arrays import Arranged
+from jaxirl.inputs.mdp import MDP
 from jaxirl.numerics import status
 from jaxirl.runtime.options import Runtime
 from jaxirl.runtime.programs import Indices, Outputs
@@ -53,20 +53,15 @@ class Batch:
             require(same, f"the {name} dimension has different labels in two inputs")
         require(self.size <= MAX_CELLS, f"the batch has {self.size:,} cells; the limit is {MAX_CELLS:,}")
 
-    def array(self, name: str, value: Any, core: Sequence[str] = ()) -> Batched:
-        """An array, whose `core` dimensions belong to one cell. Only a DataArray has others."""
-        if not isinstance(value, xr.DataArray):
-            return Batched((), finite_array(name, value))
-        require(not core or "state" in value.dims, f"{name} has no dimension called state, only {value.dims}")
-        dims = tuple(str(dim) for dim in value.dims if dim not in core)
-        for dim in dims:
-            self.add_axis(dim, value.sizes[dim], value.indexes.get(dim))
-        ordered = value.variable.transpose(*dims, *(dim for dim in core if dim in value.dims))
-        return Batched(dims, finite_array(name, ordered.values))
+    def add(self, table: Arranged) -> Batched:
+        for (dim, labels), size in zip(table.batch.items(), table.values.shape, strict=False):
+            self.add_axis(dim, size, labels)
+        return Batched(tuple(table.batch), table.values)
 
     def axis(self, name: str, value: Any) -> Batched:
         """A number, or a list of numbers that becomes the dimension `name`."""
-        batched = self.array(name, value)
+        batch = {str(dim): value.indexes.get(dim) for dim in value.dims} if isinstance(value, xr.DataArray) else {}
+        batched = self.add(Arranged(finite_array(name, value), batch))
         if batched.values.ndim == len(batched.dims):
             return batched
         require(batched.values.ndim == 1, f"{name} must be a number or a flat list")
@@ -125,35 +120,44 @@ def timescales(batch: Batch, discount: Any, horizon: Any) -> tuple[Batched, Batc
     return discounts, Batched(horizons.dims, horizons.values.astype(np.int32))
 
 
-def check_timescales(dynamics: Dynamics, discounts: Batched, horizons: Batched | None) -> None:
-    if horizons is not None:
-        longest = int(horizons.values.max())
+def check_timescales(mdp: MDP, discounts: Batched, longest: int | None) -> None:
+    dynamics = mdp.dynamics
+    if longest:
         require(longest <= (dynamics.n_steps or longest), f"the dynamics cover {dynamics.n_steps} steps, not {longest}")
         return
     require(dynamics.n_steps is None, "per-step dynamics need a horizon")
     if discounts.values.max() == 1:
-        require_endings(dynamics, dynamics.allowed)
+        require_endings(mdp, dynamics.allowed)
 
 
-def require_endings(dynamics: Dynamics, possible: NDArray[np.bool_]) -> None:
-    """Refuse discount 1 unless `possible[S, A]` actions can end the episode from every state."""
+def require_endings(mdp: MDP, possible: NDArray[np.bool_], reward: Any = None) -> None:
+    """Refuse discount 1 unless `possible[S, A]` actions can end the episode from every state.
+
+    Given a `reward[S, A]`, they may instead settle among states that earn nothing.
+    """
     from scipy import sparse
     from scipy.sparse.csgraph import breadth_first_order
 
-    advice = "use a discount below 1 or a horizon"
+    dynamics, advice = mdp.dynamics, "use a discount below 1 or a horizon"
     require(
         dynamics.can_end, f"discount 1 needs episodes that end, and these never do; mark terminal states, or {advice}"
     )
     matrix, end = dynamics.to_sparse(), dynamics.n_states
     steps = matrix.tocoo()
-    used = possible.ravel()[steps.row]
-    ending = np.flatnonzero(possible.ravel() & (matrix.sum(1) < 1 - 1e-12))
-    sources = np.concatenate([steps.row[used], ending]) // dynamics.n_actions
-    targets = np.concatenate([steps.col[used], np.full(len(ending), end)])
-    backwards = sparse.csr_array((np.ones(len(sources)), (targets, sources)), shape=(end + 1, end + 1))
-    trapped = np.setdiff1d(np.arange(end), breadth_first_order(backwards, end, return_predecessors=False))
-    if len(trapped):
-        raise InputError(f"discount 1 needs episodes that end, and none can from state {trapped[0]}; {advice}")
+    used = possible.ravel()[steps.row] & (steps.data > 0)
+
+    def reaching(goals: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        sources = np.append(steps.row[used] // dynamics.n_actions, np.flatnonzero(goals))
+        targets = np.append(steps.col[used], np.full(goals.sum(), end))
+        backwards = sparse.csr_array((np.ones(len(sources)), (targets, sources)), shape=(end + 1, end + 1))
+        return np.isin(np.arange(end), breadth_first_order(backwards, end, return_predecessors=False))
+
+    ends = (possible & (matrix.sum(1) < 1 - 1e-12).reshape(possible.shape)).any(1) | dynamics.terminal
+    if reward is not None:
+        ends |= ~reaching(ends | (possible & (reward != 0)).any(1))
+    if (trapped := ~reaching(ends)).any():
+        state = mdp.states[trapped.argmax()].item()
+        raise InputError(f"discount 1 needs episodes that end, and none can from state {state!r}; {advice}")
 
 
 def dataset(
@@ -175,13 +179,3 @@ def dataset(
 def scalar_coords(**axes: Batched | None) -> dict[str, Any]:
     """Record the settings that are single numbers as scalar coordinates, as `.sel` would."""
     return {name: axis.values for name, axis in axes.items() if axis is not None and not axis.dims}
-
-
-def aligned(value: Any, mdp: MDP) -> Any:
-    """Put a DataArray's states and actions in the model's order, if it has the model's labels."""
-    if isinstance(value, xr.DataArray):
-        for dim, labels in (("state", mdp.states), ("action", mdp.actions)):
-            own = value.indexes.get(dim)
-            if own is not None and not np.array_equal(own, labels) and set(own) == set(labels):
-                value = value.sel({dim: labels})
-    return value

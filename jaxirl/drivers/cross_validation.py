@@ -1,9 +1,10 @@
 """`cross_validate`: choose the discount or horizon, and the prior, on held-out episodes."""
 
 import json
-from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import Any, Self, Unpack
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
@@ -13,16 +14,16 @@ from scipy.special import stdtrit
 from jaxirl.drivers import problems
 from jaxirl.drivers.batches import Batch, Batched
 from jaxirl.drivers.fitting import fit_problems
-from jaxirl.drivers.problems import Problem
+from jaxirl.drivers.problems import FitKernel, Problem
+from jaxirl.drivers.splitting import Split
 from jaxirl.errors import InputError, require, require_count
 from jaxirl.files.results import to_json
+from jaxirl.inputs.estimation import estimate_dynamics
 from jaxirl.irl.cloning import Cloning
 from jaxirl.irl.maxent import MaxEnt
 from jaxirl.irl.maxent_paper import PaperMaxEnt
 from jaxirl.irl.method import Method
-from jaxirl.model.demonstrations import Codes
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.model.estimation import estimate_dynamics
 from jaxirl.numerics import status
 from jaxirl.numerics.status import Status
 from jaxirl.runtime.options import Options, Runtime
@@ -31,7 +32,6 @@ from jaxirl.runtime.running import run
 
 AUTO_PRIORS = ("gaussian(1)", "gaussian(10)", "sparse(3)", "sparse(30)")
 AUTO_PRIOR_WEIGHTS = 16  # with fewer weights, a weak prior serves, and keeps intervals honest
-MAX_UNITS = 1_000  # more episodes are pooled into this many random groups
 _SAME_SCORE = 1.92  # a likelihood-ratio test at 5% cannot tell smaller differences apart either
 
 
@@ -59,13 +59,13 @@ def cross_validate(
     matched for a greedy method), `best_discount` or `best_horizon`, and the `plausible` set.
     """
     runtime, batch = Runtime.of(options), Batch()
-    problem = Problem.of(dynamics, demos, problems.as_method(method), features)
+    (problem,) = Problem.listed([dynamics], [demos], problems.as_method(method), features, discount)
     require_count("bootstrap", bootstrap, 0)
     settings = problems.candidates(batch, problem.method, *_defaults(problem, discount, horizon, prior))
     require(set(batch.sizes) <= {"discount", "horizon", "prior"}, "candidates must be numbers or lists of numbers")
-    steps = problems.checked_steps(problem.method, problem.mdp.dynamics, settings)
-    split = Split.of(problem, folds, seed)
-    by_unit, codes, baselines = _held_out(problem, split, batch, settings, steps, runtime)
+    kernel = problems.fit_kernel(problem.method, problem.mdp, settings)
+    split = Split.of(problem.demos, folds, seed)
+    by_unit, codes, baselines = _held_out(problem, split, batch, settings, kernel, runtime)
 
     score = by_unit.sum(1)
     usable = status.usable(codes) & np.isfinite(score)
@@ -88,16 +88,16 @@ def cross_validate(
         result["plausible"] = result["plausible"].any("prior")
         result["best_prior"] = batch.coords["prior"][batch.positions(np.array(best))["prior"]]
     result["best_discount"] = winner["discount"].values
-    if steps:
+    if kernel.steps:
         result["best_horizon"] = winner["horizon"].values
     result["flat"] = bool(result["plausible"].size > 1 and result["plausible"].all())
     if bootstrap:
         result = result.assign(
-            _bootstrap(problem, split, batch, settings, steps, plausible, best, bootstrap, result, runtime)
+            _bootstrap(problem, split, batch, settings, kernel, plausible, best, bootstrap, result, runtime)
         )
     record = json.loads(refit.attrs["settings"]) | {"folds": split.n_folds, "seed": seed, "bootstrap": bootstrap}
     record |= {
-        "episodes": problem.demos.n_episodes,
+        "episodes": split.episodes,
         "score": "log-likelihood" if problem.method.soft else "decisions matched",
     }
     return result.assign_attrs(kind="cross-validation", settings=to_json(record))
@@ -117,59 +117,45 @@ def _defaults(problem: Problem, discount: Any, horizon: Any, prior: Any) -> tupl
     return discount, horizon, prior
 
 
-@dataclass(frozen=True)
-class Split:
-    """Episodes dealt at random into units, and units into folds."""
+def _models(problem: Problem, split: Split) -> list[Dynamics]:
+    """The dynamics that each fold trains with. Estimated ones never see the fold's own rows."""
+    if problem.estimated:
+        return estimate_dynamics(problem.demos, problem.mdp.dynamics.allowed, split.training())
+    return [problem.mdp.dynamics] * split.n_folds
 
-    unit: Codes  # of each row
-    fold: Codes  # of each unit
-    seed: int
 
-    @classmethod
-    def of(cls, problem: Problem, folds: int | None, seed: int) -> Self:
-        episodes = problem.demos.n_episodes
-        require(
-            episodes > 1, "cross-validation holds out whole episodes, and the log has only one; split it, or use fit"
-        )
-        folds = min(5, episodes) if folds is None else folds
-        require_count("folds", folds, 2)
-        require_count("seed", seed, 0)
-        require(folds <= episodes, f"{folds} folds need {folds} episodes, and the log has {episodes}")
-        units = min(episodes, max(MAX_UNITS, folds))
-        unit = (np.random.default_rng(seed).permutation(episodes) % units).astype(np.int32)
-        return cls(unit[problem.demos.episode], np.arange(units, dtype=np.int32) % folds, seed)
+def _tallies(problem: Problem, split: Split, horizons: Any, steps: int | None) -> dict[int, Callable[[Any], Any]]:
+    """For each horizon, a function from how often each unit counts to the method's counts."""
 
-    @property
-    def n_folds(self) -> int:
-        return int(self.fold.max()) + 1
+    def tally(horizon: int) -> Callable[[Any], Any]:
+        places, shape = problems.entries(problem.demos, problem.method, horizon, steps)
+        by_unit = split.tally(problem.demos, places, int(np.prod(shape)))
+        return lambda times: (1.0 * times @ by_unit).reshape(shape)
 
-    def models(self, problem: Problem) -> list[Dynamics]:
-        """The dynamics that each fold trains with. Estimated ones never see the fold's own rows."""
-        if problem.estimated:
-            return estimate_dynamics(problem.demos, self.fold[self.unit])[1:]
-        return [problem.mdp.dynamics] * self.n_folds
+    return {horizon: tally(horizon) for horizon in horizons}
 
 
 def _held_out(
-    problem: Problem, split: Split, batch: Batch, settings: dict[str, Batched], steps: int | None, runtime: Runtime
+    problem: Problem, split: Split, batch: Batch, settings: dict[str, Batched], kernel: FitKernel, runtime: Runtime
 ) -> tuple[NDArray[np.float64], NDArray[np.int32], dict[str, Any]]:
     """Each candidate's score on each unit, its worst status over the folds, and the baselines' scores."""
-    demos, soft = problem.demos, problem.method.soft
+    demos, soft, steps = problem.demos, problem.method.soft, kernel.steps
     size = len(demos.states) * len(demos.actions)
-    stationary = problems.by_units(split.unit, demos.pair, size)
-    tested = stationary
+    stationary = tested = split.tally(demos, demos.pair, size)
+    tallies = _tallies(problem, split, problems.horizons(settings), steps)
     if steps and getattr(problem.method, "deadline", False):
-        tested = problems.by_units(split.unit, demos.pair + demos.step * size, steps * size)
-    tally = cache(lambda horizon: problem.tally(split.unit, horizon, steps))
+        tested = split.tally(demos, demos.pair + demos.step * size, steps * size)
 
     def scored(rows: Any, outputs: Outputs) -> Outputs:
         table = outputs["log_policy"] if soft else _most_likely(outputs["policy"])
         return {"score": (rows @ table.reshape(len(table), -1).T).T, "status": outputs["status"]}
 
     def candidates(fold: int, dynamics: Dynamics) -> Job:
-        problems.checked_steps(problem.method, dynamics, settings)
-        cells = problems.with_counts(batch, settings, lambda horizon: tally(horizon)(1.0 * (split.fold != fold)))
-        return problem.job(batch.size, cells, steps, partial(scored, tested[split.fold == fold]), dynamics)
+        if problem.estimated and kernel.undiscounted:
+            problems.fit_kernel(problem.method, replace(problem.mdp, dynamics=dynamics), settings)
+        counts = {horizon: tally(split.fold != fold) for horizon, tally in tallies.items()}
+        cells = problems.with_counts(batch, settings, counts)
+        return problem.job(batch.size, cells, kernel, partial(scored, tested[split.fold == fold]), dynamics)
 
     def baselines(fold: int) -> Job:
         """Cloning on the training rows; and on none, which is the uniform policy."""
@@ -179,9 +165,9 @@ def _held_out(
         def cells(indices: Indices) -> Any:
             return batch.take(settings, 0 * indices) | {"counts": counts[indices]}
 
-        return cloning.job(2, cells, None, partial(scored, stationary[split.fold == fold]))
+        return cloning.job(2, cells, FitKernel(Cloning(), None), partial(scored, stationary[split.fold == fold]))
 
-    jobs = [candidates(fold, dynamics) for fold, dynamics in enumerate(split.models(problem))]
+    jobs = [candidates(fold, dynamics) for fold, dynamics in enumerate(_models(problem, split))]
     parts = run(jobs + [baselines(fold) for fold in range(split.n_folds)], runtime)
     fits, plain = parts[: split.n_folds], parts[split.n_folds :]
     cloning, uniform = np.sum([part["score"].sum(1) for part in plain], axis=0)
@@ -213,7 +199,7 @@ def _bootstrap(
     split: Split,
     batch: Batch,
     settings: dict[str, Batched],
-    steps: int | None,
+    kernel: FitKernel,
     plausible: NDArray[np.bool_],
     best: int,
     replicates: int,
@@ -230,17 +216,14 @@ def _bootstrap(
     turns = np.unique([best, *ends])
     units = len(split.fold)
     weights = np.random.default_rng([split.seed, 1]).multinomial(units, np.full(units, 1 / units), replicates)
-    tally = cache(lambda horizon: problem.tally(split.unit, horizon, steps))
+    tallies = _tallies(problem, split, set(batch.take(settings, turns)["horizon"].tolist()), kernel.steps)
 
     def cells(indices: Indices) -> Any:
         taken = batch.take(settings, turns[indices % len(turns)])
-        counts = [
-            tally(horizon)(1.0 * weights[index])
-            for index, horizon in zip(indices, taken["horizon"].tolist(), strict=True)
-        ]
+        counts = [tallies[horizon](weights[at]) for at, horizon in zip(indices, taken["horizon"].tolist(), strict=True)]
         return taken | {"counts": np.stack(counts)}
 
-    job = problem.job(replicates, cells, steps, lambda outputs: {name: outputs[name] for name in (*names, "status")})
+    job = problem.job(replicates, cells, kernel, lambda outputs: {name: outputs[name] for name in (*names, "status")})
     (outputs,) = run([job], runtime)
     # A replicate whose likelihood has no maximum belongs in the tail, and so is kept.
     kept = status.usable(outputs["status"]) | (outputs["status"] == Status.UNBOUNDED)

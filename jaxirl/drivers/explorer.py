@@ -18,11 +18,12 @@ from jaxirl.exploration.knowledge import Knowledge
 from jaxirl.exploration.simulation import cells_to_sample
 from jaxirl.exploration.strategies import STRATEGIES, Strategy, as_strategy, name_of
 from jaxirl.files import results
+from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.model.storage import Dense
-from jaxirl.model.validation import require_memory
 from jaxirl.planning import finite
 from jaxirl.runtime.options import Runtime
+from jaxirl.runtime.programs import make_room
 from jaxirl.theory.bounds import require_delta
 
 _propose = jax.jit(lambda strategy, *arguments: strategy.propose(*arguments).table, static_argnums=0)
@@ -47,6 +48,7 @@ class Explorer:
     ) -> None:
         require_count("horizon", horizon)
         require_count("seed", seed, 0)
+        make_room()
         require_delta(delta)
         self.strategy, self.delta, self.seed, self.rounds = as_strategy(strategy), delta, seed, 0
         n_states, n_actions = _sizes(env)

@@ -9,13 +9,15 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from jaxirl import envs
-from jaxirl.drivers import batches, problems
+from jaxirl.drivers import batches
 from jaxirl.drivers.batches import Batch
+from jaxirl.drivers.gathering import as_model
 from jaxirl.errors import require, require_choice, require_count
 from jaxirl.exploration.simulation import ROUNDS, Rounds
 from jaxirl.exploration.strategies import Strategy, as_strategy, name_of
-from jaxirl.model.mdp import MDP
-from jaxirl.model.validation import require_memory
+from jaxirl.inputs.mdp import MDP
+from jaxirl.inputs.rewards import BY_STEP, arranged_reward
+from jaxirl.limits import require_memory
 from jaxirl.numerics.status import Status
 from jaxirl.runtime.options import Options, Runtime
 from jaxirl.runtime.programs import Indices, Job
@@ -175,7 +177,7 @@ def _environment(env: Any, seed: int, horizon: int | None) -> MDP:
         require_choice("environment", env, (*envs.EXPLORATION, *envs.TASKS))
         mdp = envs.make(env, seed, **({"horizon": horizon} if horizon and env in envs.EXPLORATION else {}))
     else:
-        mdp = problems.as_model(env)
+        mdp = as_model(env)
     mdp = mdp if horizon is None else replace(mdp, horizon=horizon)
     require(mdp.horizon is not None, "exploring needs a horizon: the environment has none, so give one")
     require_count("horizon", mdp.horizon)
@@ -185,7 +187,20 @@ def _environment(env: Any, seed: int, horizon: int | None) -> MDP:
     )
     covered = min(mdp.dynamics.n_steps or np.inf, len(mdp.reward) if mdp.reward.ndim == 3 else np.inf)
     require(covered >= (mdp.horizon or 0), f"the environment covers {covered} steps, not {mdp.horizon}")
-    return mdp
+    require(
+        np.isfinite(mdp.reward).all(), "exploring needs the same actions at every step, so no -inf in a reward by step"
+    )
+    mdp.require_earned_reward()
+    return mdp if mdp.final_value is None else _with_final_values(mdp, mdp.horizon or 0)
+
+
+def _with_final_values(mdp: MDP, horizon: int) -> MDP:
+    """Each is earned on the step that leads to it."""
+    arrival = np.tile(mdp.final_value * mdp.dynamics.terminal, (horizon, 1))
+    arrival[-1] = mdp.final_value
+    earned = arranged_reward(mdp.matcher(), xr.DataArray(arrival, dims=("step", "next_state"))).values[:horizon]
+    own = mdp.reward[:horizon] if mdp.reward.ndim == 3 else mdp.reward.reshape(len(mdp.reward), -1)
+    return replace(mdp, reward=own + earned, reward_order=BY_STEP, final_value=None)
 
 
 def _truth(mdp: MDP, table: tuple[int, int, int]) -> dict[str, Any]:

@@ -69,7 +69,7 @@ def describe(result: xr.Dataset) -> str:
     """What the log says about the agent, in a few lines."""
     settings, x, scores = json.loads(result.attrs["settings"]), timescale(result), curve(result)
     lines = [
-        f"{int(result['decisions'].sum()):,} decisions in {settings['episodes']:,} episodes;"
+        f"{float(result['decisions'].sum()):,.10g} decisions in {settings['episodes']:,} episodes;"
         f" {result.sizes['state']:,} states, {result.sizes['action']:,} actions; {settings['folds']} folds."
     ]
     if "seen_pairs" in result:

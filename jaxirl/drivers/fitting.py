@@ -11,10 +11,11 @@ from jaxirl.drivers import batches, problems
 from jaxirl.drivers.batches import Batch, Batched
 from jaxirl.drivers.problems import Problem
 from jaxirl.errors import require
+from jaxirl.inputs.estimation import seen_pairs
 from jaxirl.irl.maxent import MaxEnt
 from jaxirl.irl.maxent_loss import score_bytes
 from jaxirl.irl.method import Method, Setting
-from jaxirl.model.estimation import seen_pairs
+from jaxirl.runtime.identity import description
 from jaxirl.runtime.options import Options, Runtime
 from jaxirl.runtime.programs import Indices, Job, Outputs, joined
 from jaxirl.runtime.running import run
@@ -41,7 +42,7 @@ def fit(
     Args:
         dynamics: `Dynamics`, an `MDP`, a model file, or None to count transitions from the log.
         demos: `Demonstrations`, a DataFrame or a log file. A list of them, or of dynamics, becomes
-            the `environment` dimension.
+            the `environment` dimension, and is matched by label.
         method: `MaxEnt()` by default.
         features: `[S, F]`, `[S, A, F]`, or a table keyed by state. By default the MDP's own, or else
             one weight per state.
@@ -61,8 +62,8 @@ def fit(
         if isinstance(item, list | tuple):
             batch.add_axis("environment", len(item))
     count = batch.sizes.get("environment", 1)
-    pairs = zip(*(item if isinstance(item, list | tuple) else [item] * count for item in inputs), strict=True)
-    listed = [Problem.of(model, log, chosen, features) for model, log in pairs]
+    models, logs = (item if isinstance(item, list | tuple) else [item] * count for item in inputs)
+    listed = Problem.listed(models, logs, chosen, features, discount)
     settings = problems.candidates(batch, chosen, discount, horizon, prior)
     return fit_problems(listed, batch, settings, Runtime.of(options), standard_errors)
 
@@ -79,15 +80,17 @@ def fit_problems(
     method, mdp = first.method, first.mdp
     shapes = {(p.mdp.dynamics.n_states, p.mdp.dynamics.n_actions, p.n_parameters) for p in listed}
     require(len(shapes) == 1, "the environments of a batch need the same numbers of states, actions and features")
-    steps = [problems.checked_steps(method, problem.mdp.dynamics, settings) for problem in listed][0]  # noqa: RUF015
+    kernel = [problems.fit_kernel(method, problem.mdp, settings) for problem in listed][0]  # noqa: RUF015
+    steps = kernel.steps
     with_errors = _gives_errors(first, steps, batch.size, standard_errors)
     keep = problems.without(["log_policy"] if with_errors else ["log_policy", "params", "value"])
 
     def job(at: int, problem: Problem) -> Job:
-        cells = problems.with_counts(
-            batch, settings, lambda horizon: problems.count(problem.demos, method, horizon, steps)
-        )
-        return problem.job(each, lambda indices: cells(indices + at * each), steps, keep)
+        counts = {
+            horizon: problems.count(problem.demos, method, horizon, steps) for horizon in problems.horizons(settings)
+        }
+        cells = problems.with_counts(batch, settings, counts)
+        return problem.job(each, lambda indices: cells(indices + at * each), kernel, keep)
 
     jobs = [job(at, problem) for at, problem in enumerate(listed)]
     parts = run(jobs, runtime)
@@ -113,16 +116,16 @@ def fit_problems(
     if fisher is not None:
         variables["unidentified"] = xr.Variable(("direction", "feature"), unidentified(fisher[0], units[0]))
     if len(listed) == 1:
-        visits = np.bincount(first.demos.state_code, minlength=mdp.dynamics.n_states)
+        visits = first.demos.total(first.demos.state_code, mdp.dynamics.n_states)
         variables["decisions"] = xr.Variable("state", visits)
         if first.estimated:
-            variables["seen_pairs"] = xr.Variable((), seen_pairs(first.demos))
+            variables["seen_pairs"] = xr.Variable((), seen_pairs(first.demos, mdp.dynamics))
     coords = batch.coords | batches.scalar_coords(
         discount=settings["discount"], horizon=settings["horizon"] if steps else None
     )
     if "weights" in outputs and getattr(method, "reward", None) is None:
         coords["feature"] = mdp.states if mdp.features is None else mdp.feature_names
-    record = {"method": method.name, "options": repr(method), "estimated_model": first.estimated}
+    record = {"method": method.name, "options": description(method), "estimated_model": first.estimated}
     return batches.dataset("fit", variables, coords, mdp, record, runtime)
 
 

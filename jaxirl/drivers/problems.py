@@ -1,32 +1,26 @@
 """An IRL problem, checked and laid out for the kernels: what `fit` and `cross_validate` share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
 import numpy as np
-import pandas as pd
-import xarray as xr
 from numpy.typing import NDArray
-from scipy import sparse
 
 from jaxirl.drivers import batches
 from jaxirl.drivers.batches import Batch, Batched
+from jaxirl.drivers.gathering import with_logs
 from jaxirl.errors import require, require_choice
-from jaxirl.files.models import read_model, with_feature_table
+from jaxirl.inputs.demonstrations import Codes, Demonstrations
+from jaxirl.inputs.mdp import MDP
 from jaxirl.irl.cloning import Cloning
 from jaxirl.irl.lp import LP
 from jaxirl.irl.maxent import MaxEnt
 from jaxirl.irl.method import Method, Setting
 from jaxirl.irl.priors import Prior
-from jaxirl.model.demonstrations import Codes, Demonstrations
+from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.model.estimation import estimate_dynamics
-from jaxirl.model.mdp import MDP, as_mdp
-from jaxirl.model.validation import require_memory
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.runtime.programs import Indices, Job, Outputs
 
@@ -50,9 +44,10 @@ def as_method(method: Method | str | None) -> Method:
 class FitKernel:
     method: Method
     steps: int | None
+    undiscounted: bool = False
 
     def __call__(self, shared: Any, cell: Any) -> Outputs:
-        setting = Setting(cell["discount"], cell["horizon"], cell["prior"])
+        setting = Setting(cell["discount"], cell["horizon"], cell["prior"], self.undiscounted)
         dynamics, features = shared
         outputs = self.method.fit(dynamics, features, cell["counts"], setting, self.steps)
         empty = cell["counts"].sum() == 0
@@ -74,16 +69,23 @@ def candidates(batch: Batch, method: Method, discount: Any, horizon: Any, prior:
     return {"discount": discounts, "horizon": horizons or Batched((), np.zeros((), np.int32)), "prior": priors}
 
 
-def checked_steps(method: Method, dynamics: Dynamics, settings: dict[str, Batched]) -> int | None:
-    """Refuse settings that do not suit, and return the static maximum of the horizon."""
+def fit_kernel(method: Method, mdp: MDP, settings: dict[str, Batched]) -> FitKernel:
+    """Refuse settings that do not suit, and fix what is static: the maximum of the horizon, or a discount of 1."""
     longest = int(settings["horizon"].values.max())
     horizons = settings["horizon"] if longest else None
-    method.check(dynamics, settings["discount"].values, horizons)
+    method.check(mdp.dynamics, settings["discount"].values, horizons)
     if not isinstance(method, Cloning):
-        batches.check_timescales(dynamics, settings["discount"], horizons)
-    if not longest or getattr(method, "deadline", False):
-        return longest or None
-    return longest if longest > 20 else -(-longest // 10) * 10  # short horizons share two programs
+        batches.check_timescales(mdp, settings["discount"], longest)
+    if not longest:
+        return FitKernel(method.program(), None, bool(settings["discount"].values.max() == 1))
+    exact = longest > 20 or getattr(method, "deadline", False)
+    return FitKernel(method.program(), longest if exact else -(-longest // 10) * 10)  # short ones share two programs
+
+
+def is_one_hot(mdp: MDP) -> bool:
+    features = mdp.features
+    square = np.shape(features) == (mdp.dynamics.n_states,) * 2
+    return bool(square and np.count_nonzero(features) == len(features) and (np.diagonal(features) == 1).all())
 
 
 def kernel_features(mdp: MDP, method: Method) -> NDArray[np.float64] | None:
@@ -91,10 +93,25 @@ def kernel_features(mdp: MDP, method: Method) -> NDArray[np.float64] | None:
     features = mdp.features
     if features is None or not method.uses_features:
         return None
-    square = features.shape == (mdp.dynamics.n_states,) * 2 and getattr(method, "reward", None) is None
-    if square and np.count_nonzero(features) == len(features) and (np.diagonal(features) == 1).all():
+    linear = getattr(method, "reward", None) is None
+    if linear and is_one_hot(mdp):
         return None
+    if linear and mdp.dynamics.ended is not None:
+        _refuse_terminal_features(mdp)
     return np.ascontiguousarray(features.T)
+
+
+def _refuse_terminal_features(mdp: MDP) -> None:
+    """Nothing is earned in a terminal state, so the weight of a feature found only there would be 0 by default."""
+    present = (mdp.features != 0).reshape(len(mdp.features), -1, len(mdp.feature_names)).any(1)
+    terminal = mdp.dynamics.terminal
+    one_for_each_state = present[~terminal][:, present.sum(0) == 1].any(1).all()
+    lost = present[terminal].any(0) & ~present[~terminal].any(0)
+    require(
+        one_for_each_state or not lost.any(),
+        f"feature {mdp.feature_names[lost.argmax()].item()!r} is found only in terminal states, where nothing is"
+        " earned. Put it on the actions that lead there, times the chance that they do",
+    )
 
 
 def count_parameters(method: Method, dynamics: Dynamics, features: NDArray[Any] | None) -> int:
@@ -115,7 +132,7 @@ def entries(
 
 def count(demos: Demonstrations, method: Method, horizon: int, steps: int | None) -> NDArray[np.float64]:
     places, shape = entries(demos, method, horizon, steps)
-    return np.bincount(places, minlength=np.prod(shape)).reshape(shape).astype(float)
+    return demos.total(places, int(np.prod(shape))).reshape(shape).astype(float)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,86 +144,45 @@ class Problem:
     estimated: bool
 
     @classmethod
-    def of(cls, model: Any, demos: Any, method: Method, features: Any) -> Self:
-        demos = as_demonstrations(demos)
-        if model is None:
-            mdp = MDP(estimate_dynamics(demos)[0], states=demos.states, actions=demos.actions)
-        else:
-            mdp = as_model(model)
-            demos = demos.on(mdp)
+    def listed(
+        cls, models: Sequence[Any], logs: Sequence[Any], method: Method, features: Any, discount: Any
+    ) -> list[Self]:
         require(features is None or method.uses_features, f"{method.name} takes no features")
-        if isinstance(features, str | Path | pd.DataFrame):
-            mdp = with_feature_table(mdp, features, own_states=model is not None)
-        elif isinstance(features, xr.DataArray):
-            names = features.indexes.get("feature")
-            ordered = batches.aligned(features, mdp).transpose("state", "action", ..., missing_dims="ignore")
-            mdp = replace(mdp, features=ordered.values, feature_names=names)
-        elif features is not None and features is not mdp.features:
-            mdp = replace(mdp, features=features, feature_names=None)
-        return cls(mdp, demos, method, kernel_features(mdp, method), model is None)
+        myopic = (discount is not None and not np.any(discount)) or isinstance(method, Cloning)
+        pairs = with_logs(models, logs, features, myopic)
+        return [cls(mdp, demos, method, kernel_features(mdp, method), models[0] is None) for mdp, demos in pairs]
 
     @property
     def n_parameters(self) -> int:
         return count_parameters(self.method, self.mdp.dynamics, self.features)
 
-    def tally(self, unit: Codes, horizon: int, steps: int | None) -> Callable[[NDArray[Any]], NDArray[np.float64]]:
-        """A function from weights `[..., units]` to counts, where `unit` groups the rows."""
-        places, shape = entries(self.demos, self.method, horizon, steps)
-        by_unit = by_units(unit, places, int(np.prod(shape)))
-        return lambda weights: (weights @ by_unit).reshape(*weights.shape[:-1], *shape)
-
     def job(
         self,
         size: int,
         cells: Callable[[Indices], Any],
-        steps: int | None,
+        kernel: FitKernel,
         keep: Callable[[Outputs], Outputs],
         dynamics: Dynamics | None = None,
     ) -> Job:
         """Fits whose inputs, `counts` among them, come from `cells`. Such jobs share one compiled program."""
         prepared = self.method.prepare(dynamics or self.mdp.dynamics)
         io_bytes = 2 * cells(np.zeros(1, np.int64))["counts"].nbytes + 24 * prepared.n_states * prepared.n_actions
-        work_bytes = self.method.cell_bytes(prepared, self.n_parameters, steps)
-        return Job(
-            FitKernel(self.method.program(), steps),
-            (prepared, self.features),
-            size,
-            cells,
-            io_bytes,
-            work_bytes,
-            keep=keep,
-        )
+        work_bytes = self.method.cell_bytes(prepared, self.n_parameters, kernel.steps)
+        return Job(kernel, (prepared, self.features), size, cells, io_bytes, work_bytes, keep=keep)
 
 
-def as_demonstrations(demos: Any) -> Demonstrations:
-    if isinstance(demos, str | Path | pd.DataFrame):
-        demos = Demonstrations.from_table(demos)
-    require(isinstance(demos, Demonstrations), f"expected Demonstrations, not {type(demos).__name__}")
-    require(len(demos), "there are no demonstrations: at least one decision is needed")
-    return demos
-
-
-def as_model(model: Any) -> MDP:
-    if isinstance(model, str | Path | pd.DataFrame):
-        return read_model(model)
-    return MDP(Dynamics.from_sparse(model)) if sparse.issparse(model) else as_mdp(model)
-
-
-def by_units(unit: Codes, places: Codes, size: int) -> sparse.csr_array:
-    """How often each unit's rows fall in each place."""
-    key, distinct = pd.factorize(unit.astype(np.int64) * size + places)
-    return sparse.csr_array((np.bincount(key).astype(float), np.divmod(distinct, size)), shape=(unit.max() + 1, size))
+def horizons(settings: dict[str, Batched]) -> list[int]:
+    return list(np.unique(settings["horizon"].values).tolist())
 
 
 def with_counts(
-    batch: Batch, settings: dict[str, Batched], counts: Callable[[int], NDArray[np.float64]]
+    batch: Batch, settings: dict[str, Batched], counts: dict[int, NDArray[np.float64]]
 ) -> Callable[[Indices], Any]:
-    """The cells of a batch, each with the counts for its horizon."""
-    counts = cache(counts)
+    """The cells of a batch, each with the counts for its horizon. They hold no rows, so they travel light."""
 
     def cells(indices: Indices) -> Any:
         taken = batch.take(settings, indices)
-        return taken | {"counts": np.stack([counts(horizon) for horizon in taken["horizon"].tolist()])}
+        return taken | {"counts": np.stack([counts[horizon] for horizon in taken["horizon"].tolist()])}
 
     return cells
 

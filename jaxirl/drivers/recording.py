@@ -1,19 +1,16 @@
 """Run a driver inside a run folder: resume it, refuse other settings, and write what it returns."""
 
-import hashlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxirl.errors import require
 from jaxirl.files import results
-from jaxirl.model.mdp import MDP
-from jaxirl.runtime.folder import RunFolder, open_folder
+from jaxirl.files.ownership import OwnFiles
+from jaxirl.runtime.folder import RESULTS, RunFolder, open_folder
 
 Tables = Callable[[xr.Dataset], Mapping[str, pd.DataFrame]]
 
@@ -33,30 +30,13 @@ def recorded(
             result = results.load(folder.results)
         else:
             result = compute(folder)
-            results.save(result, folder.results)
+            OwnFiles(folder.path).add(RESULTS, lambda draft: draft.write_bytes(results.to_netcdf(result)))
         write_missing(folder.path, tables(result))
         folder.discard_chunks()
         return result
 
 
 def write_missing(folder: Path, tables: Mapping[str, pd.DataFrame]) -> None:
+    own = OwnFiles(folder)
     for name, table in tables.items():
-        if not (folder / name).exists():
-            results.write_csv(table, folder / name)
-
-
-def fingerprint(*parts: Any) -> str:
-    """A digest of arrays and MDPs, by which a run folder knows that its inputs are the same."""
-    digest = hashlib.sha256()
-    for part in parts:
-        for leaf in jax.tree.leaves(list(vars(part).values()) if isinstance(part, MDP) else part):
-            array = np.ascontiguousarray(leaf)
-            digest.update(str(array.shape).encode())
-            digest.update(array.view(np.uint8).data)
-    return digest.hexdigest()[:16]
-
-
-def file_digest(path: Path) -> str:
-    require(path.is_file(), f"{path} is not a file")
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()[:16]
+        own.add(name, partial(results.write_csv, table))

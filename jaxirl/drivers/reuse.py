@@ -1,15 +1,15 @@
 """Use a fit, fresh or loaded: score a new log, or plan with its reward in other dynamics."""
 
 import json
+from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
 
-from jaxirl.drivers import problems
+from jaxirl.drivers.gathering import as_demonstrations, as_model
 from jaxirl.drivers.planning import solve
 from jaxirl.errors import require
-from jaxirl.model import tables
 from jaxirl.runtime.options import Options
 
 
@@ -23,7 +23,7 @@ def score(fit: xr.Dataset, demos: Any) -> xr.Dataset:
     """A log's total `log_likelihood` under a fit's policy, and the `accuracy` of its likeliest actions."""
     _settings(fit)
     policy = fit["policy"]
-    log = problems.as_demonstrations(demos).relabelled(policy["state"].values, policy["action"].values)
+    log = as_demonstrations(demos).relabelled(policy["state"].values, policy["action"].values)
     core = [dim for dim in ("step", "action", "state") if dim in policy.dims]
     shape = [policy.sizes[dim] for dim in core]
     places = log.pair
@@ -33,24 +33,31 @@ def score(fit: xr.Dataset, demos: Any) -> xr.Dataset:
             f"an episode has {log.lengths.max()} decisions, and the policy covers {shape[0]}",
         )
         places = places + log.step * shape[1] * shape[2]
-    counts = xr.DataArray(np.bincount(places, minlength=np.prod(shape)).reshape(shape), dims=core)
+    counts = xr.DataArray(log.total(places, int(np.prod(shape))).reshape(shape), dims=core)
     likeliest = policy == policy.max("action")
     with np.errstate(divide="ignore"):
         likelihood = (counts * np.log(policy.where(counts > 0, 1))).sum(core)
-    accuracy = (counts * likeliest / likeliest.sum("action")).sum(core) / len(log)
-    return xr.Dataset({"log_likelihood": likelihood, "accuracy": accuracy, "decisions": len(log)})
+    accuracy = (counts * likeliest / likeliest.sum("action")).sum(core) / log.n_decisions
+    return xr.Dataset({"log_likelihood": likelihood, "accuracy": accuracy, "decisions": log.n_decisions})
 
 
 def transfer(fit: xr.Dataset, dynamics: Any, **options: Unpack[Options]) -> xr.Dataset:
     """What the fitted agent would do in other dynamics: its reward, solved at its discount or horizon."""
-    settings, mdp = _settings(fit), problems.as_model(dynamics)
+    settings = _settings(fit)
+    mdp = as_model(dynamics, fit["state"].values)
     require("reward" in fit, f"{settings['method']} learns no reward, so it has nothing to transfer")
-    reward = fit["reward"]
-    for dim, labels in (("state", mdp.states), ("action", mdp.actions)):
-        if dim in reward.dims and not np.array_equal(labels, np.arange(reward.sizes[dim])):
-            places = tables.locate(labels, reward[dim].values)
-            require(places.min() >= 0, f"the fit knows no {dim} {labels[places.argmin()].item()!r}")
-            reward = reward.isel({dim: places}).assign_coords({dim: labels})
+    matcher = mdp.matcher()
+    table = matcher.arrange("the fit", fit["reward"], ("state", "action"), extra_ok=True)
+    require(
+        not settings["estimated_model"]
+        or all(matcher.labels[dim] is getattr(mdp, f"{dim}s") for dim in matcher.labels),
+        "the fit took its states and actions from a log, so the new dynamics need labels: pass an MDP that has them",
+    )
+    values = matcher.complete("the fit's reward", table).values
+    live = ~mdp.dynamics.terminal.reshape(-1, *[1] * (len(table.cell_shape) - 1))
+    coords = {dim: labels for dim, labels in table.batch.items() if labels is not None}
+    reward = xr.DataArray(values * live, coords, (*table.batch, *(table.dims or ())))
+    mdp = replace(mdp, horizon=None, final_value=None)  # the agent's own count, not the model's
 
     def setting(*names: str) -> Any:
         return next((fit[name] for name in names if name in fit.variables), None)

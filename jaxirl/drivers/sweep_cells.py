@@ -15,12 +15,12 @@ from jaxirl.drivers.batches import Batch, Batched
 from jaxirl.drivers.problems import FitKernel
 from jaxirl.envs import Walker
 from jaxirl.errors import require
+from jaxirl.inputs.demonstrations import Demonstrations
+from jaxirl.inputs.mdp import MDP
 from jaxirl.irl.method import Method
-from jaxirl.model.demonstrations import Demonstrations
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.model.mdp import MDP
 from jaxirl.numerics.status import Status, first_status
-from jaxirl.planning import finite, optimal
+from jaxirl.planning import finite, optimal, solving
 from jaxirl.runtime.programs import Indices, Job, Outputs
 
 TRUE_DISCOUNT = 0.99
@@ -46,26 +46,42 @@ class Task:
 
     @property
     def shares_dynamics(self) -> bool:
-        return len({id(mdp.dynamics) for mdp in self.mdps}) == 1 if self.mdps else self.name in envs.TASKS
+        """Whether all environments can be cells of one job."""
+        forms = {
+            (
+                id(mdp.dynamics),
+                mdp.reward.shape,
+                np.shape(mdp.features),
+                problems.is_one_hot(mdp),
+                mdp.final_value is None,
+            )
+            for mdp in self.mdps
+        }
+        return len(forms) == 1 if self.mdps else self.name in envs.TASKS
 
 
 class Expert(NamedTuple):
     walker: Walker
     policy: NDArray[np.float64]  # [A, S]
     value: NDArray[np.float64]  # optimal at the true discount
+    reward: NDArray[np.float64]  # [S] or [A, S], with any final values
 
 
 @jax.jit(static_argnames="finite_horizon")
-def _plans(dynamics: Dynamics, reward: Any, finite_horizon: bool) -> tuple[Any, Any]:
-    plan = optimal.optimal_plan(dynamics, reward, TRUE_DISCOUNT)
-    return finite.finite_plan(dynamics, reward, _EXPERT_STEPS).policy[0] if finite_horizon else plan.policy, plan.value
+def _plans(dynamics: Dynamics, reward: Any, final: Any, finite_horizon: bool) -> tuple[Any, Any, Any]:
+    earned = solving.Task(dynamics, reward, TRUE_DISCOUNT, final).earned()
+    plan = optimal.optimal_plan(dynamics, earned, TRUE_DISCOUNT)
+    policy = (
+        finite.finite_plan(dynamics, reward, _EXPERT_STEPS, final=final).policy[0] if finite_horizon else plan.policy
+    )
+    return policy, plan.value, earned
 
 
 def expert(mdp: MDP, finite_horizon: bool = False) -> Expert:
     """The paper's expert: greedy at discount 0.99, or after 25 undiscounted backups."""
     with jax.enable_x64(True):  # whatever the sweep's precision, so that its data stay the same
-        policy, value = map(np.asarray, _plans(mdp.dynamics, mdp.reward.T, finite_horizon))
-    return Expert(Walker(mdp, policy.T), policy, value)
+        policy, value, reward = map(np.asarray, _plans(mdp.dynamics, mdp.reward.T, mdp.final_value, finite_horizon))
+    return Expert(Walker(mdp, policy.T), policy, value, reward)
 
 
 def demonstrations(
@@ -116,7 +132,8 @@ def _job(task: Task, method: Method, batch: Batch, inputs: dict[str, Batched], o
     require(
         not getattr(method, "deadline", False), "a sweep compares stationary policies, so it cannot use deadline=True"
     )
-    steps = problems.checked_steps(method, first.dynamics, inputs)
+    kernel = problems.fit_kernel(method, first, inputs)
+    steps = kernel.steps
     features = problems.kernel_features(first, method)
     cells = _Cells(task, method, batch, inputs, offset, steps)
     dynamics = method.prepare(first.dynamics)
@@ -128,7 +145,7 @@ def _job(task: Task, method: Method, batch: Batch, inputs: dict[str, Batched], o
         taken = batch.take(inputs, indices + offset)
         return taken["horizon"] + taken["discount"] + taken["coverage"] / 100
 
-    return Job(SweepKernel(FitKernel(method.program(), steps)), dynamics, size, cells, io_bytes, work_bytes, cost)
+    return Job(SweepKernel(kernel), dynamics, size, cells, io_bytes, work_bytes, cost)
 
 
 @lru_cache(maxsize=4)
@@ -159,7 +176,7 @@ class _Cells:
         return cells | {name: taken[name] for name in ("discount", "horizon", "prior", "validating")}
 
     def data(self, seed: int, environment: int, coverage: float, horizon: int) -> dict[str, Any]:
-        walker, policy, value = _expert(self.task, self.task.key(seed, environment), horizon > 0)
+        walker, policy, value, reward = _expert(self.task, self.task.key(seed, environment), horizon > 0)
         every, training, validation = demonstrations(walker, seed, environment, coverage, horizon)
         return {
             "counts": np.stack(
@@ -168,6 +185,6 @@ class _Cells:
             "held_out": np.bincount(validation.pair, minlength=policy.size).reshape(policy.shape).astype(float),
             "features": problems.kernel_features(walker.mdp, self.method),
             "expert": policy,
-            "reward": walker.mdp.reward.T,
+            "reward": reward,
             "value": value,
         }

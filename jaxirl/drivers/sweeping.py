@@ -13,15 +13,17 @@ import xarray as xr
 from jaxirl import envs
 from jaxirl.drivers import batches, problems, sweep_results
 from jaxirl.drivers.batches import Batch, Batched
-from jaxirl.drivers.recording import fingerprint, recorded
+from jaxirl.drivers.gathering import as_models
+from jaxirl.drivers.recording import recorded
 from jaxirl.drivers.sweep_cells import Task, sweep_jobs
 from jaxirl.errors import require, require_choice, require_count
+from jaxirl.inputs.mdp import MDP
 from jaxirl.irl.cloning import Cloning
 from jaxirl.irl.maxent import MaxEnt
 from jaxirl.irl.maxent_paper import PaperMaxEnt
 from jaxirl.irl.method import Method
-from jaxirl.model.mdp import MDP
-from jaxirl.model.validation import require_memory
+from jaxirl.limits import require_memory
+from jaxirl.runtime.identity import description, fingerprint
 from jaxirl.runtime.options import Options, Runtime
 from jaxirl.runtime.programs import Job, call_width, joined, run_chunk
 from jaxirl.runtime.running import Store, run
@@ -104,7 +106,7 @@ def sweep(
         "kind": "sweep",
         "task": [task.name + (f" {fingerprint(*task.mdps)}" if task.mdps else "") for task in tasks],
         "method": list(methods),
-        "method options": [repr(item) for item in methods.values()],
+        "method options": [description(item) for item in methods.values()],
         "environments": environments,
         "size": size,
         "validate": validate,
@@ -138,8 +140,10 @@ def _tasks(task: Any, size: int | None) -> list[Task]:
             require_choice("task", name, envs.TASKS)
             tasks.append(Task(name, (), size))
         else:
-            mdps = [problems.as_model(model) for model in (item if isinstance(item, list | tuple) else [item])]
-            require(mdps and all(mdp.reward is not None for mdp in mdps), f"task {name} needs MDPs with a true reward")
+            mdps = as_models(item if isinstance(item, list | tuple) else [item])
+            require(all(mdp.reward is not None for mdp in mdps), f"task {name} needs MDPs with a true reward")
+            for mdp in mdps:
+                mdp.require_earned_reward()
             tasks.append(Task(str(name), mdps))
     return tasks
 

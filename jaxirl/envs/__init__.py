@@ -11,7 +11,7 @@ from jaxirl.envs import generic, grids, small
 from jaxirl.envs.experts import Walker
 from jaxirl.envs.generic import simulate
 from jaxirl.errors import require_choice, require_count
-from jaxirl.model.mdp import MDP
+from jaxirl.inputs.mdp import MDP
 
 __all__ = ["EXPLORATION", "NAMES", "TASKS", "Walker", "make", "simulate"]
 

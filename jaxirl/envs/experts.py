@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from jaxirl.model.demonstrations import CUT_OFF, Demonstrations
-from jaxirl.model.mdp import MDP
+from jaxirl.inputs.demonstrations import CUT_OFF, Demonstrations
+from jaxirl.inputs.mdp import MDP
 
 
 class Walker:
@@ -15,7 +15,7 @@ class Walker:
 
     def __init__(self, mdp: MDP, policy: NDArray[np.floating]) -> None:
         self.mdp = mdp
-        self.action = policy.argmax(1)
+        self.action = mdp.matcher().arrange("policy", policy, ("state", "action"), fill=0).alone("policy").argmax(1)
         n_states, terminal = mdp.dynamics.n_states, mdp.dynamics.terminal
         state, successor, probs = mdp.dynamics.entries(self.action, np.arange(n_states))
         order = np.lexsort((probs, state))

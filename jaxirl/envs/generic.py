@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxirl.errors import distribution, require, require_count
-from jaxirl.model.demonstrations import ENDED, Demonstrations
+from jaxirl.errors import require, require_count
+from jaxirl.inputs.arrays import arranged_policy
+from jaxirl.inputs.demonstrations import ENDED, Demonstrations
+from jaxirl.inputs.mdp import MDP
+from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.model.mdp import MDP
-from jaxirl.model.validation import require_memory
 
 
 def garnet(rng: np.random.Generator, *, states: int = 100, actions: int = 4, successors: int = 3) -> MDP:
@@ -48,9 +49,8 @@ def simulate(mdp: MDP, policy: Any, *, episodes: int, length: int, seed: int = 0
     require_count("length", length)
     require(mdp.start is not None, "the MDP needs a start distribution")
     dynamics, rng = mdp.dynamics, np.random.default_rng(seed)
-    policy = distribution("policy", policy)
+    policy = arranged_policy(mdp.matcher(), policy).alone("policy")
     pairs = (dynamics.n_states, dynamics.n_actions)
-    require(policy.shape[-2:] == pairs, f"policy must have shape {list(pairs)}, not {list(policy.shape)}")
     covered = min(len(policy) if policy.ndim == 3 else length, dynamics.n_steps or length)
     require(covered >= length, f"the policy or the dynamics cover {covered} steps, not {length}")
     matrices = [dynamics.at(step).to_sparse() for step in range(dynamics.n_steps or 1)]

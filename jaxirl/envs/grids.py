@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxirl.errors import require
+from jaxirl.inputs.mdp import MDP
+from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.model.mdp import MDP
 from jaxirl.model.packing import aligned_zeros
 from jaxirl.model.storage import Band
-from jaxirl.model.validation import require_memory
 
 MOVES = np.array([(down, right) for down in (-1, 0, 1) for right in (-1, 0, 1)])
 SLIP = 0.1

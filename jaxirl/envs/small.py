@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxirl.errors import require
+from jaxirl.inputs.mdp import MDP
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.model.mdp import MDP
 
 
 def _mdp(transitions: NDArray[Any], reward: Any, start: Any, horizon: int, **extra: Any) -> MDP:
@@ -68,4 +68,6 @@ def random_mdp(rng: np.random.Generator, *, states: int = 9, actions: int = 4, h
     """Uniform draws, normalised, anew for each step."""
     transitions = rng.random((horizon, states, actions, states))
     reward = rng.random((horizon, states, actions))
-    return _mdp(transitions / transitions.sum(-1, keepdims=True), reward, rng.random(states), horizon)
+    return _mdp(
+        transitions / transitions.sum(-1, keepdims=True), reward, rng.random(states), horizon, reward_order="TSA"
+    )

@@ -11,7 +11,7 @@ from jaxirl.drivers.problems import METHODS
 from jaxirl.drivers.sweep_cells import TRUE_DISCOUNT
 from jaxirl.drivers.sweep_results import one_method, timescale
 from jaxirl.experiments import published
-from jaxirl.model.mdp import MDP
+from jaxirl.inputs.mdp import MDP
 
 FULL: dict[str, Any] = {"task": list(envs.TASKS), "method": list(METHODS)}
 QUICK = FULL | {

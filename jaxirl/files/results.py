@@ -2,10 +2,12 @@
 
 import io
 import json
+import zlib
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -15,6 +17,7 @@ from jaxirl.errors import InputError, require
 from jaxirl.files.atomic import replacing
 
 FORMAT_VERSION = 1
+_INTEGRITY = "integrity"
 
 _VERSIONS = json.dumps({"jaxirl": jaxirl.__version__} | {name: version(name) for name in ("jax", "optax", "numpy")})
 
@@ -38,6 +41,19 @@ def save(result: xr.Dataset | xr.DataArray, path: str | Path, *, overwrite: bool
     """Write a driver's result as netCDF. A failed write leaves any old file as it was."""
     path = Path(path)
     require(overwrite or not path.exists(), f"{path} exists already; pass overwrite=True to replace it")
+    content = to_netcdf(result)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as draft:
+        draft.write_bytes(content)
+
+
+def _checksums(result: xr.Dataset) -> dict[str, int]:
+    """HDF5 checks its own structure and compressed data, but reads zeroed plain numbers without complaint."""
+    plain = {str(name): x.values for name, x in result.variables.items() if x.dtype.kind in "biuf"}
+    return {name: zlib.crc32(np.ascontiguousarray(values).data) for name, values in plain.items()}
+
+
+def to_netcdf(result: xr.Dataset | xr.DataArray) -> memoryview:
     if isinstance(result, xr.DataArray):
         result = result.to_dataset(promote_attrs=True)
     require("format_version" in result.attrs, "this has lost the attributes of a jaxirl result; use xarray's to_netcdf")
@@ -51,9 +67,9 @@ def save(result: xr.Dataset | xr.DataArray, path: str | Path, *, overwrite: bool
     content = io.BytesIO()
     with xr.backends.H5NetCDFStore.open(content, mode="w", lock=False) as store:
         result.drop_encoding().dump_to_store(store, encoding=encoding)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft:
-        draft.write_bytes(content.getbuffer())
+        # In a group of their own, which xarray leaves behind if the user edits the result and saves that.
+        store.ds.create_group(_INTEGRITY).attrs["crc32"] = json.dumps(_checksums(result))
+    return content.getbuffer()
 
 
 def load(path: str | Path) -> xr.Dataset:
@@ -61,9 +77,18 @@ def load(path: str | Path) -> xr.Dataset:
     path = Path(path) / "results.nc" if Path(path).is_dir() else Path(path)
     require(path.is_file(), f"{path} is not a file")
     try:
+        with h5py.File(path) as file:
+            dict(file.attrs)  # h5netcdf would fail on damage here too, and again while it is collected
+            written = json.loads(file[_INTEGRITY].attrs["crc32"]) if _INTEGRITY in file else {}
         result = xr.load_dataset(path, engine="h5netcdf")
-    except (OSError, ValueError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # h5py has no one exception for damage
+        if isinstance(error, OSError) and error.errno:  # the disk's fault, not the file's
+            raise
         raise InputError(f"{path} is damaged, or is not a netCDF-4 file") from error
+    for name, checksum in _checksums(result).items():
+        require(written.get(name, checksum) == checksum, f"{path} is damaged: its {name} is not what was saved")
     found: Any = result.attrs.get("format_version")
     require(found is not None, f"{path} is not a jaxirl result")
     require(
@@ -82,5 +107,4 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     table = table.rename(columns=_as_text)
     for name in table.columns[[not pd.api.types.is_numeric_dtype(dtype) for dtype in table.dtypes]]:
         table[name] = np.array([_as_text(cell) for cell in table[name]], dtype=object)
-    with replacing(path) as draft:
-        table.to_csv(draft, index=False)
+    table.to_csv(path, index=False)

@@ -66,9 +66,8 @@ def minimise(
     """Returns the final state and the number of evaluations.
 
     With `backtrack`, the optimiser gives a direction and this loop shortens it until the loss falls;
-    without, its updates are taken as they come, if the loss exists there.
-    The loop ends after a step that promised less than
-    `tolerance`. `size` is the number of decisions, which scales the gradient.
+    without, its updates are taken as they come, wherever the loss exists. The loop ends after a step
+    that promised less than `tolerance`. `size` is the number of decisions, which scales the gradient.
     """
     transform = optax.with_extra_args_support(optimiser)
 

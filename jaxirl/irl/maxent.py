@@ -9,13 +9,13 @@ import optax
 from jax import Array
 
 from jaxirl.errors import require, require_choice, require_count
+from jaxirl.inputs.demonstrations import ENDED, Codes, Demonstrations
 from jaxirl.irl import descent, maxent_values
 from jaxirl.irl.maxent_loss import Loss, score_bytes
 from jaxirl.irl.maxent_paper import PaperMaxEnt
 from jaxirl.irl.method import Method, Setting
 from jaxirl.irl.priors import Prior
 from jaxirl.irl.rewards import RewardFunction, reward_model
-from jaxirl.model.demonstrations import ENDED, Codes, Demonstrations
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import largest
 from jaxirl.numerics.status import Status, first_status
@@ -91,6 +91,7 @@ class MaxEnt(Method):
         count = steps or 1 << (longest - 1).bit_length()
         if self.objective == "likelihood":
             return demos.step, count
+        require(demos.even_weights, "occupancy matching needs one weight for all of an episode's decisions")
         cut = np.append(demos.episode[1:] != demos.episode[:-1], True) & (demos.next_code != ENDED)
         return demos.step + count * cut, 2 * count
 
@@ -121,6 +122,9 @@ class MaxEnt(Method):
         if features is None and counts.dtype == np.float64 and self.may_use_values(dynamics, len(start), steps):
             by_values = maxent_values.ValueLoss(model)
             evaluate, start = by_values.with_hessian, by_values.start
+        start_status: Any = Status.CONVERGED
+        if model.undiscounted and not by_values:  # any values belong to some reward
+            start, start_status = model.feasible_start()
         direction = descent.scale_by_curvature() if fisher or by_values else optax.scale_by_lbfgs()
         tolerance = max(self.tolerance, 1e3 * float(jnp.finfo(counts.dtype).eps))
         state, evaluations = descent.minimise(
@@ -139,6 +143,7 @@ class MaxEnt(Method):
         # Where the data are separable, steps keep their size while what they gain vanishes.
         runs_away = (state.moved > 0.3) | ((likelihood > -1e-3) & (largest(at.log_policy) > 0))
         status = first_status(
+            (start_status == Status.INFINITE, Status.INFINITE),
             (~jnp.isfinite(at.loss), Status.NOT_FINITE),
             ((setting.prior[:3].sum() == 0) & runs_away & (evaluations < self.max_steps), Status.UNBOUNDED),
             (inner_status != Status.CONVERGED, inner_status),
@@ -152,7 +157,7 @@ class MaxEnt(Method):
         if self.deadline:
             policy = jnp.where(jnp.arange(len(policy))[:, None, None] < setting.horizon, policy, 0)
         return {
-            "reward": model.rewards.reward(weights),
+            "reward": dynamics.live(model.rewards.reward(weights)),
             "policy": policy if self.deadline else policy[0],
             "log_policy": at.log_policy if self.deadline else at.log_policy[0],
             "weights": weights / model.rewards.units,

@@ -10,9 +10,9 @@ import optax
 from jax import Array, lax
 
 from jaxirl.errors import require, require_count
+from jaxirl.inputs.demonstrations import Codes, Demonstrations
 from jaxirl.irl.method import Method, Setting
 from jaxirl.irl.rewards import linear_reward
-from jaxirl.model.demonstrations import Codes, Demonstrations
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import matmul, rounding
 from jaxirl.numerics.status import Status, first_status
@@ -54,6 +54,7 @@ class PaperMaxEnt(Method):
     def channels(self, demos: Demonstrations, horizon: int, steps: int | None) -> tuple[Codes, int]:
         """Episodes are cut into walks of at most `horizon`. Channel L holds the starts of those of length L."""
         assert steps is not None
+        require(demos.even_weights, "maxent-paper needs one weight for all of an episode's decisions")
         left = demos.lengths[demos.episode] - demos.step
         return np.where(demos.step % horizon == 0, np.minimum(left, horizon), 0), steps + 1
 
@@ -64,7 +65,7 @@ class PaperMaxEnt(Method):
         self, dynamics: Dynamics, features: Array | None, counts: Array, setting: Setting, steps: int | None
     ) -> dict[str, Array]:
         require(features is None or features.ndim == 2, "maxent-paper takes state features, not state-action ones")
-        walks = jnp.maximum(counts[1:].sum(), 1)
+        walks = jnp.where(counts[1:].any(), counts[1:].sum(), 1)
         starts, seen = counts.sum(1) / walks, counts.sum((0, 1)) / walks
         optimiser = optax.sgd(self.rate)
 
@@ -97,7 +98,7 @@ class PaperMaxEnt(Method):
         reward = linear_reward(features, weights[best])
         q = lookahead(dynamics, reward, setting.horizon)
         return {
-            "reward": reward,
+            "reward": dynamics.live(reward),
             "policy": backups.greedy_policy(dynamics, q, rounding(q)),
             "weights": weights[best],
             "objective": -gaps[best],

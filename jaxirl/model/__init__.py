@@ -1,1 +1,1 @@
-"""Dynamics, MDPs and demonstrations, validated on the host."""
+"""Transition dynamics and their storage. States and actions are numbers here."""

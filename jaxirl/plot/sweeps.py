@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from jaxirl.drivers.sweep_cells import TRUE_DISCOUNT, expert
 from jaxirl.drivers.sweep_results import one_method, timescale
 from jaxirl.errors import require
-from jaxirl.model.mdp import MDP
+from jaxirl.inputs.mdp import MDP
 from jaxirl.plot import canvas
 from jaxirl.plot.canvas import BLUE, COLOURS, GREEN, GREY, ORANGE, band, label, panels, text, with_dims
 
@@ -79,7 +79,7 @@ def error_curves(grid: xr.Dataset, variable: str = "error_count") -> Figure:
 def _maps(axes: Any, mdp: MDP, finite_horizon: bool) -> None:
     require(mdp.grid is not None and mdp.reward is not None, "maps need an MDP with a grid and a reward")
     assert mdp.grid is not None
-    walker, _, value = expert(mdp, finite_horizon)
+    walker, _, value, _ = expert(mdp, finite_horizon)
     reward = mdp.reward if mdp.reward.ndim == 1 else mdp.reward.max(1)
     for axis, values, title in zip(
         axes, (value, reward, reward), ("true value", "true reward", "expert policy"), strict=True

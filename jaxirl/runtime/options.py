@@ -1,12 +1,12 @@
 """Where and how cells run. None of this changes a result beyond rounding, except `precision`."""
 
-import os
 from dataclasses import dataclass, fields
 from typing import Any, Self, TypedDict
 
 import jax
 
 from jaxirl.errors import InputError, require_choice, require_count
+from jaxirl.limits import cores
 
 
 class Options(TypedDict, total=False):
@@ -55,6 +55,10 @@ class Runtime:
                 require_count(name, getattr(runtime, name))
         return runtime
 
+    def __getstate__(self) -> dict[str, Any]:
+        """What travels to a Dask worker, which has no use for the client and could not unpickle it."""
+        return vars(self) | {"client": None}
+
     def devices(self) -> list[Any]:
         platform, _, number = (self.device or "").lower().partition(":")
         try:
@@ -76,7 +80,3 @@ class Runtime:
         # Batched LAPACK calls from two threads can deadlock XLA's thread pool.
         threads = 1 if self.vectorised(devices[0]) else self.workers or cores()
         return [devices[lane % len(devices)] for lane in range(threads)]
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,6 +1,7 @@
 """Turn a kernel for one cell into a compiled program for many, and run it on a device."""
 
 import functools
+import gc
 import threading
 import time
 from collections.abc import Callable
@@ -10,10 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax import Array, lax
 from numpy.typing import NDArray
 
+from jaxirl import limits
+from jaxirl.errors import InputError
 from jaxirl.runtime.options import Runtime
 
 Indices = NDArray[np.int64]
@@ -23,6 +25,8 @@ Kernel = Callable[[Any, Any], Outputs]
 _CALL_BYTES = 1 << 19  # a CPU call's inputs and outputs stay in cache
 _CALL_CELLS = 64
 _VMAP_CELLS = 1 << 14
+_MOST_PROGRAMS = 100
+_MOST_MAPS = 0.6  # of the system's allowance
 _SPLIT_BYTES = 1 << 24  # a cell this large gains from XLA splitting its loops across cores
 
 
@@ -59,7 +63,7 @@ compilations = Compilations()
 
 def free_memory(device: Any) -> int:
     stats = device.memory_stats()
-    return int(stats["bytes_limit"] - stats["bytes_in_use"] if stats else psutil.virtual_memory().available)
+    return int(stats["bytes_limit"] - stats["bytes_in_use"] if stats else limits.available_memory())
 
 
 def call_width(job: Job, runtime: Runtime, device: Any) -> int:
@@ -111,19 +115,28 @@ class _Slot:
     compiled: Any = None
 
 
-_slots_lock = threading.Lock()
+_slots: dict[Any, _Slot] = {}
+_slots_lock = threading.RLock()
 
 
-@functools.lru_cache(maxsize=256)
-def _slot(key: Any) -> _Slot:
-    return _Slot()
+def make_room() -> None:
+    """Call before compiling. Each program holds hundreds of memory maps, and JAX's caches keep what it traced."""
+    if limits.share_of_memory_maps() > _MOST_MAPS or len(_slots) >= _MOST_PROGRAMS:
+        with _slots_lock:
+            for key in list(_slots)[: len(_slots) // 2]:  # the least recently used
+                del _slots[key]
+        jax.clear_caches()
+        gc.collect()
 
 
 def _compiled(job: Job, vectorised: bool, split: bool, device: Any, arguments: tuple[Any, ...]) -> Any:
     leaves, structure = jax.tree.flatten(arguments)
     shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+    key = (job.kernel, vectorised, split, device, structure, shapes, jax.enable_x64.value)
     with _slots_lock:
-        slot = _slot((job.kernel, vectorised, split, device, structure, shapes, jax.enable_x64.value))
+        if key not in _slots:
+            make_room()
+        slot = _slots[key] = _slots.pop(key, _Slot())
     with slot.lock:  # the other threads wait, rather than compile the same program
         if slot.compiled is None:
             began = time.perf_counter()
@@ -162,6 +175,11 @@ def run_chunk(job: Job, indices: Indices, runtime: Runtime, device: Any = None) 
             paused = time.perf_counter()
             program = _compiled(job, vectorised, split, device, arguments)
             began += time.perf_counter() - paused
-            outputs = {name: np.asarray(x)[: len(some)] for name, x in program(*arguments).items()}
+            try:
+                outputs = {name: np.asarray(x)[: len(some)] for name, x in program(*arguments).items()}
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+                    raise
+                raise InputError(f"this problem needs more memory than {device} has available") from error
             parts.append(job.keep(outputs) if job.keep else outputs)
     return joined(parts), time.perf_counter() - began

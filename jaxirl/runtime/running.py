@@ -1,6 +1,7 @@
 """Cut jobs into chunks, hand them to threads or Dask workers, and gather what comes back."""
 
 import functools
+import importlib
 import pickle
 import queue
 import time
@@ -14,7 +15,9 @@ import numpy as np
 import scipy.linalg  # noqa: F401  (JAX's LAPACK is SciPy's: load it before the controller looks for it)
 from threadpoolctl import ThreadpoolController
 
-from jaxirl.model.validation import require_memory
+from jaxirl.errors import InputError
+from jaxirl.limits import require_memory
+from jaxirl.runtime.identity import code_version
 from jaxirl.runtime.options import Runtime
 from jaxirl.runtime.programs import Indices, Job, Outputs, call_width, free_memory, run_chunk
 
@@ -22,8 +25,8 @@ CHUNK_SECONDS = 2.0  # the most work that an interruption costs a thread
 _SMALL_BYTES = 1 << 26
 _CHUNK_BYTES = 1 << 21  # outputs this small are still in cache when they are gathered
 
-Submit = Callable[[int, Indices, int], Any]  # a job's number, its cells and a lane, to a future
-Lanes = Callable[[], range]  # each holds one chunk at a time; a cluster's come and go
+Submit = Callable[[int, Indices, Any], Any]  # a job's number, its cells and a lane, to a future
+Lanes = Callable[[], Sequence[Any]]  # each holds one chunk at a time; a cluster's come and go
 
 
 class Store(Protocol):
@@ -70,8 +73,8 @@ def run(jobs: Sequence[Job], runtime: Runtime, store: Store | None = None) -> li
     with ExitStack() as stack:
         submit, lanes = _on_dask(jobs, runtime) if runtime.client else _on_threads(jobs, runtime, total, stack)
         advance = progress_bar(runtime, sum(job.size for job in jobs), total, stack)
-        finished: queue.SimpleQueue[tuple[int, Indices, int]] = queue.SimpleQueue()
-        running: dict[int, Any] = {}  # each busy lane's future
+        finished: queue.SimpleQueue[tuple[int, Indices, Any]] = queue.SimpleQueue()
+        running: dict[Any, Any] = {}  # each busy lane's future
         stack.callback(lambda: [future.cancel() for future in running.values()])
 
         def chunks() -> Iterator[tuple[int, Indices]]:
@@ -159,18 +162,34 @@ def _on_dask(jobs: Sequence[Job], runtime: Runtime) -> tuple[Submit, Lanes]:
 
     client, remote = runtime.client, replace(runtime, client=None, workers=1)
 
+    ours = code_version()
+
+    def checked(function: bytes, *arguments: Any) -> Any:
+        """Sent by value, and unpickles nothing before it has checked, so that it runs beside any jaxirl."""
+        try:
+            theirs = importlib.import_module("jaxirl.runtime.identity").code_version()
+        except ImportError:
+            theirs = "an older one"
+        if theirs != ours:
+            raise InputError(f"a Dask worker has another jaxirl, {theirs}, than this process, {ours}; install the same")
+        return pickle.loads(function)(*arguments)
+
     @functools.cache
     def sent(job: int) -> Any:
         # As a task, unlike scattered data, a job is rebuilt when the worker that held it dies.
-        return client.submit(pickle.loads, cloudpickle.dumps(jobs[job]), pure=False)
+        return client.submit(checked, pickle.dumps(pickle.loads), cloudpickle.dumps(jobs[job]), pure=False)
 
-    def submit(job: int, indices: Indices, lane: int) -> Any:
-        return client.submit(_run_remotely, sent(job), indices, remote, pure=False)
+    def submit(job: int, indices: Indices, lane: Any) -> Any:
+        # Left to itself, Dask would keep a job's chunks on the worker that first held the job.
+        where = {"workers": [lane[0]], "allow_other_workers": True} if lane else {}
+        return client.submit(checked, pickle.dumps(_run_remotely), sent(job), indices, remote, pure=False, **where)
 
     @functools.lru_cache(maxsize=1)
-    def lanes_at(second: int) -> range:
+    def lanes_at(second: int) -> Sequence[Any]:
         """Two for each thread, so that one chunk runs while the next is on its way. With no workers, one waits."""
-        return range(2 * sum(client.nthreads().values()) or 1)
+        return [(worker, lane) for worker, threads in client.nthreads().items() for lane in range(2 * threads)] or [
+            None
+        ]
 
     return submit, lambda: lanes_at(int(time.monotonic()))
 

@@ -8,8 +8,8 @@ from jax import lax
 from numpy.typing import NDArray
 
 from jaxirl.errors import finite_array, require
+from jaxirl.inputs.mdp import MDP
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.model.mdp import checked_reward
 from jaxirl.planning import backups, finite, optimal
 from jaxirl.theory import feasible
 from jaxirl.theory.bounds import (
@@ -96,7 +96,8 @@ def is_feasible(
 ) -> bool:
     """Whether every action that `expert` takes is optimal for `reward`. A row of zeros demands nothing."""
     require(horizon or 0 <= discount < 1, "give a discount below 1, or a horizon")
-    array = checked_reward(dynamics, reward)
+    mdp = MDP(dynamics, reward, reward_order="TSA")
+    dynamics, array = mdp.dynamics, mdp.reward
     array = array if array.ndim == 1 else array.swapaxes(-1, -2)
     return bool(
         _in_float64(_violation, dynamics, _table("expert", dynamics, expert), array, discount, horizon) <= tolerance
