@@ -134,20 +134,34 @@ def test_a_mistyped_next_state_is_refused(example, slip):
 
 
 def test_real_terminal_states_still_work(example):
-    log, model, features = example
+    _, model, features = example
     for name in ("wear 12", "scrapped"):
         mdp = ji.read_model(model.replace({"next_state": {"wear 11": name}}))
         assert mdp.states[mdp.dynamics.terminal].tolist() == [name]
-    race = pd.DataFrame({"state": "lead", "action": ["a", "b"], "next_state": ["lead", "dead"], "probability": 1})
+    cars = pd.DataFrame({"state": "old", "action": ["a", "b"], "next_state": ["old", "sold"], "probability": 1})
+    assert ji.read_model(cars).dynamics.terminal.tolist() == [False, True]
+    race = cars.replace({"old": "edit", "sold": "exit"})
     with pytest.raises(ji.InputError, match="slip"):
         ji.read_model(race)
-    assert ji.read_model(race, terminal=["dead"]).dynamics.terminal.tolist() == [True, False]
-    features = pd.DataFrame({"state": ["lead", "dead"], "x": [1, 0]})
+    assert ji.read_model(race, terminal=["exit"]).dynamics.terminal.tolist() == [False, True]
+    features = pd.DataFrame({"state": ["edit", "exit"], "x": [1, 0]})
     assert ji.fit(race, race[["state", "action"]], features=features, discount=0.5).converged
     with pytest.raises(ji.InputError, match="not among the terminal states"):
         ji.read_model(race, terminal=[])
-    with pytest.raises(ji.InputError, match="row 5: 'RUN' is probably a slip for 'run'"):
-        ji.read_log(log.assign(action=log["action"].mask(log.index == 5, "RUN")))
+
+
+def test_slips_in_logs_and_features(example):
+    log, _, features = example
+    for read, table in ((ji.read_log, log), (ji.read_features, features)):
+        slipped = table.assign(action=table["action"].mask(table.index == 3, "RUN"))
+        with pytest.raises(ji.InputError, match="row 3: 'RUN' is probably a slip for 'run'"):
+            read(slipped)
+    assert "RUN" in ji.read_features(slipped, check_labels=False).action
+    episodes = log["episode"].astype(str)
+    assert ji.read_log(log.assign(episode=episodes.mask(log.index == 3, "\uff10"))).n_episodes == 100
+    with pytest.raises(ji.InputError, match="row 3: the episode is 'about 0'"):
+        ji.read_log(log.assign(episode=episodes.mask(log.index == 3, "about 0")))
+    assert len(ji.read_log(log.assign(step="checkout", login_count=log.index))) == len(log)
 
 
 def test_other_column_names_and_axis_orders(example, jaxirl):

@@ -1,5 +1,6 @@
 """The command line. Commands import JAX only when they run, so `--help` answers at once."""
 
+import io
 import sys
 
 import typer
@@ -18,6 +19,8 @@ for command in (sweep.sweep, fit.fit, fit.example, explore.explore, reproduce.re
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label that the terminal cannot show must not stop a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (ValueError, OSError, MemoryError) as error:

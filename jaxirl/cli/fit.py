@@ -77,7 +77,7 @@ def fit(
     reading = common.model_keywords(model_column, order, reward_order, terminal, check_labels)
     keys = common.columns("feature-column", feature_column, ("state", "action", "columns", "ignore"))
     demos = read_log(log, check_steps=check_steps, check_labels=check_labels, **columns, **form)
-    table = None if features is None else read_features(features, **keys, **form)
+    table = None if features is None else read_features(features, check_labels=check_labels, **keys, **form)
     mdp = None if model is None else read_model(model, known_states=states_named([demos], table), **reading, **form)
     choices: dict[str, Any] = {
         "discount": common.numbers("discount", discount),

@@ -59,14 +59,19 @@ class OwnFiles:
                 write(draft)
                 self.note({name: file_digest(draft)})  # first, so that a kill leaves no file unrecorded
 
+    def free_name(self, name: str) -> str:
+        path = Path(name)
+        spare = (f"{path.stem}.{number}{path.suffix}" for number in itertools.count(1))
+        return next(free for free in itertools.chain([path.name], spare) if not (self.folder / free).exists())
+
     def move_to(self, other: Self) -> None:
-        """Take the place of the other folder's own files. Any that were edited since stay."""
-        for name in filter(other.untouched, other.present()):
-            (other.folder / name).unlink()
+        """Take the place of the other folder's own files. Any that were edited since stay, under a numbered name."""
+        for name in other.present():
+            if other.untouched(name):
+                (other.folder / name).unlink()
+            else:
+                (other.folder / name).rename(other.folder / other.free_name(name))
         for name in self.present():
-            path = Path(name)
-            spare = (f"{path.stem}.{number}{path.suffix}" for number in itertools.count(1))
-            target = next(free for free in itertools.chain([path.name], spare) if not (other.folder / free).exists())
-            other.note({target: self.digests[name]})
+            other.note({(target := other.free_name(name)): self.digests[name]})
             (self.folder / name).replace(other.folder / target)
         self.note({})

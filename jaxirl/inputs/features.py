@@ -27,12 +27,13 @@ def read_features(
     action: Names = None,
     columns: Names = None,
     ignore: Names = None,
+    check_labels: bool = True,
     **form: Unpack[Format],
 ) -> xr.DataArray:
     """Features by state, or by state and action, from a table. They are NaN where it has no row.
 
     `state` and `action` name the key columns. The features are `columns`, or else all others except those in
-    `ignore`, row numbers and remarks. `form` is as for `read_log`.
+    `ignore`, row numbers and remarks. The other keywords are as for `read_log`.
     """
     if isinstance(source, pd.DataFrame) and not state and "state" not in map(name_key, [*source, *source.index.names]):
         parts = [name for name in source.index.names if name_key(name) != "action"]
@@ -49,7 +50,7 @@ def read_features(
     require(chosen, "the feature table has no columns of numbers besides its keys")
     names = [table.name(at) for at in chosen]
     require(len(set(names)) == len(names), "the feature table has two columns of one name")
-    axes = {role: table.encode(roles[role]) for role in ("state", "action") if role in roles}
+    axes = {role: table.encode(roles[role], check=check_labels) for role in ("state", "action") if role in roles}
     places = tuple(codes for (codes,), _ in axes.values())
     table.refuse(
         pd.MultiIndex.from_arrays(places).duplicated(), f"the feature table lists this {' and '.join(axes)} twice"

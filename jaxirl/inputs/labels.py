@@ -48,13 +48,19 @@ def as_labels(values: Any) -> Labels:
     return values.astype(str) if kind == "string" else np.array([_text(value) for value in values], dtype=str)
 
 
+def _one_spelling(text: str) -> str:
+    if text.isdecimal():  # full-width digits, say
+        return "".join(str(int(digit)) for digit in text)
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip("\ufeff")
+
+
 def tidy(labels: Labels) -> Labels:
     """Text without surrounding spaces, and with one spelling for each accent."""
     if labels.dtype.kind != "U":
         return labels
     labels = np.strings.strip(labels)
     foreign = (labels.view(np.uint32).reshape(len(labels), labels.itemsize // 4) > 127).any(1)
-    spelled = [unicodedata.normalize("NFC", text).replace("\xa0", " ").strip("\ufeff") for text in labels[foreign]]
+    spelled = [_one_spelling(text) for text in labels[foreign].tolist()]
     labels = labels.astype(np.result_type(labels, np.array(spelled, str)))
     labels[foreign] = spelled
     return labels
@@ -136,19 +142,26 @@ def twins(labels: Labels) -> tuple[int, int] | None:
     return None
 
 
-def _spellings(label: str) -> Iterator[str]:
-    """The label's words and numbers, whole and with one letter of a longer word left out."""
+def _spellings(label: str, mistyped: bool) -> Iterator[str]:
+    """The label's words and numbers; and, if it may be `mistyped`, the same less one letter of a longer word."""
     words = [word.lstrip("0") or "0" for word in re.findall(r"[0-9]+|[^\W\d_]+|[-+](?=[0-9])", _loose(label))]
     yield " ".join(words) or label
-    for at, word in enumerate(words):
-        for letter in range(len(word)) if word.isalpha() and len(word) > 3 else ():
+    for at, word in enumerate(words if mistyped else ()):
+        for letter in range(1, len(word)) if word.isalpha() and len(word) > 3 else ():
             yield " ".join([*words[:at], word[:letter] + word[letter + 1 :], *words[at + 1 :]])
 
 
-def near_miss(suspects: Labels, among: Labels) -> tuple[str, str] | None:
-    """A suspect and a label that are one slip apart. Another number, or another single letter, is no slip."""
+def near_miss(suspects: Labels, once: NDArray[np.bool_], among: Labels) -> tuple[str, str] | None:
+    """A suspect and a label that differ only in punctuation; or, if it occurs just `once`, by one keystroke.
+
+    Another number, another single letter or another first letter makes another label.
+    """
     if suspects.dtype.kind != "U" or not len(suspects):
         return None
-    wanted = {spelling: label for label in suspects.tolist() for spelling in _spellings(label)}
-    found = ((wanted[s], label) for label in among.tolist() for s in _spellings(label) if s in wanted)
-    return next(found, None)
+    pairs = zip(suspects.tolist(), once, strict=True)
+    wanted = {spelling: (label, rare) for label, rare in pairs for spelling in _spellings(label, rare)}
+    for label in among.tolist():
+        for at, spelling in enumerate(_spellings(label, bool(once.any()))):
+            if spelling in wanted and (wanted[spelling][1] or not at):
+                return wanted[spelling][0], label
+    return None

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from jaxirl.errors import InputError, require
-from jaxirl.inputs.labels import Labels
+from jaxirl.inputs.labels import Labels, matches
 from jaxirl.inputs.sheets import name_key
 from jaxirl.inputs.tables import Codes, Table
 
@@ -26,7 +26,10 @@ USUAL = {
 _STEPS = ("step", "timestep", "time_step")
 _TIMES = ("t", "time", "timestamp", "datetime", "date", "period")
 _CHOSEN = ("chosen", "selected", "choice", "is_chosen")
-_WEIGHTS = re.compile(r"(\w*_)?(counts?|weights?|wt|wgt|freq|frequency)|[fp]weight|n|n_obs|occurrences|multiplicity")
+_WEIGHTS = re.compile(
+    r"((sample|sampling|survey|case|row|obs|person|trip|choice|decision|importance|freq|frequency)_)?"
+    r"(counts?|weights?|wt|wgt|freq|frequency)|[fp]weight|n|n_obs|occurrences|multiplicity"
+)
 
 
 class Decisions(NamedTuple):
@@ -54,12 +57,20 @@ def decisions(table: Table, roles: Mapping[str, list[int]], check_labels: bool) 
     if "ended" in roles:
         following[table.flags(roles["ended"][0])] = ENDED
     if "episode" in roles:
-        (episode,), _ = table.encode(roles["episode"])
+        (episode,), names = table.encode(roles["episode"])
+        if check_labels and names.dtype.kind == "U" and len(table) > 10:
+            _check_numbering(table, episode, names)
         order = _order(table, roles, episode)
     else:
         episode, order = np.arange(len(table), dtype=np.int32), None
     weight = _weights(table, roles, [state, action, following])
     return Decisions(table, state, action, following, episode, weight, order, states, actions)
+
+
+def _check_numbering(table: Table, episode: Codes, names: Labels) -> None:
+    words = ~matches(names, r"^[-+]?[0-9][0-9.,eE+-]*$")
+    if words.sum() == 1 and (rows := words[episode]).sum() == 1:
+        table.refuse(rows, f"the episode is {names[words].item()!r}, where every other row has a number")
 
 
 def _weights(table: Table, roles: Mapping[str, list[int]], codes: list[Codes]) -> NDArray[np.float64] | None:
@@ -99,11 +110,18 @@ def _times(table: Table, at: int) -> NDArray[Any]:
     return np.asarray(times.asi8)[codes]
 
 
+def _has_digits(table: Table, at: int) -> bool:
+    """A step that is only ever a word, such as "checkout", is no order."""
+    values = table.cells(at, blank_ok=True).values
+    return bool(len(values) and (values.dtype.kind != "U" or matches(values, "[0-9]").any()))
+
+
 def _order(table: Table, roles: Mapping[str, list[int]], episode: Codes) -> Codes | None:
     grouped = np.argsort(episode, kind="stable") if (episode[1:] < episode[:-1]).any() else slice(None)
     inside = episode[grouped][1:] == episode[grouped][:-1]
     free = {name_key(table.name(at)): at for at in table.unclaimed(roles)}
-    step = roles["step"][0] if "step" in roles else next((free[name] for name in _STEPS if name in free), None)
+    named = (free[name] for name in _STEPS if name in free)
+    step = roles["step"][0] if "step" in roles else next((at for at in named if _has_digits(table, at)), None)
     if step is None:
         _check_joins(table, episode)
         for name in _TIMES:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxirl.errors import distribution, require, require_count
+from jaxirl.errors import distribution, require
 from jaxirl.inputs import labels as label
 from jaxirl.inputs import toy_text
 from jaxirl.inputs.arrays import Matcher
@@ -51,8 +51,6 @@ class MDP:
             _labels("actions", self.actions, dynamics.n_actions),
         )
         matcher, checked = Matcher(dynamics, states, actions), dict[str, Any]()
-        if self.horizon is not None:
-            require_count("horizon", self.horizon)
         if self.reward is not None:
             reward = arranged_reward(matcher, self.reward, self.reward_order).alone("reward")
             if reward.ndim < 3 and reward.min() == -np.inf:

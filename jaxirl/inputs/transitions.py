@@ -76,8 +76,9 @@ def from_transitions(
         )
         rowless |= listed
     elif check_labels:
-        suspects = states[rowless][label.locate(states[rowless], known) < 0] if len(known) else states[rowless]
-        if slip := label.near_miss(suspects, states[~rowless]):
+        suspects = rowless & (label.locate(states, known) < 0)
+        once = np.bincount(successor[successor >= 0], minlength=pairs[0]) == 1
+        if slip := label.near_miss(states[suspects], once[suspects], states[~rowless]):
             cause = f"has no rows, and may be a slip for {slip[1]!r}. If not, list it in terminal= (--terminal)"
             _refuse_arrival(table, successor, states, states == slip[0], cause)
     moves = ~ends | ((successor >= 0) & rowless[successor])

@@ -1,4 +1,7 @@
-"""Which states can reach an ending, and by which actions: what discount 1 has in place of a contraction."""
+"""Which states can reach an ending, and by which actions: what discount 1 has in place of a contraction.
+
+Each search takes `needed`. Under `vmap` it runs in every cell, so a cell with a lower discount says that it is not.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -46,7 +49,7 @@ def can_end(dynamics: Dynamics, usable: Any, needed: Any = True) -> Array:
     return can_reach(dynamics, usable, max_rows(usable & (ending_chance(dynamics) > 0)), needed)
 
 
-def free_actions(dynamics: Dynamics, reward: Array) -> Array:
+def free_actions(dynamics: Dynamics, reward: Array, needed: Array) -> Array:
     """`[A, S]`: the actions with which an agent can earn exactly nothing from here on, ending or not."""
     costless = dynamics.restrict(reward == 0, False)
 
@@ -54,10 +57,10 @@ def free_actions(dynamics: Dynamics, reward: Array) -> Array:
         fewer = costless & ~leads_to(dynamics, ~max_rows(state[0]))
         return fewer, (fewer != state[0]).any()
 
-    return iterate(narrow, (costless, jnp.array(True)), lambda state: ~state[1], dynamics.n_states + 1)[0][0]
+    return iterate(narrow, (costless, needed), lambda state: ~state[1], dynamics.n_states + 1)[0][0]
 
 
-def way_out(dynamics: Dynamics, stops: Array) -> tuple[Array, Array]:
+def way_out(dynamics: Dynamics, stops: Array, needed: Array) -> tuple[Array, Array]:
     """An action for each state that surely leads to an ending or to `stops`, and the states that have one."""
     ending = ending_chance(dynamics)
 
@@ -69,11 +72,11 @@ def way_out(dynamics: Dynamics, stops: Array) -> tuple[Array, Array]:
         new = (best > 0) & (best >= best.max() / 2)
         return jnp.where(new, argmax_rows(progress), action), reached | new, new.any()
 
-    first = (argmax_rows(dynamics.restrict(jnp.zeros_like(ending))), stops, jnp.array(True))
+    first = (argmax_rows(dynamics.restrict(jnp.zeros_like(ending))), stops, needed)
     return iterate(widen, first, lambda state: ~state[2], dynamics.n_states)[0][:2]
 
 
-def progressing(dynamics: Dynamics, tied: Array, waiting: Array) -> Array:
+def progressing(dynamics: Dynamics, tied: Array, waiting: Array, needed: Array) -> Array:
     """Those of the `tied` actions among which any one choice ends the episode, or else keeps to `waiting` ones.
 
     States settle from the endings backwards. One keeps all of its ties if each may lead to a settled state.
@@ -89,5 +92,5 @@ def progressing(dynamics: Dynamics, tied: Array, waiting: Array) -> Array:
         new = jnp.where(whole.any(), whole, jnp.where(some.any(), some, ~settled & max_rows(waiting)))
         return jnp.where(new, jnp.where(some, onward, waiting), kept), settled | new, new.any()
 
-    first = (tied, jnp.zeros(dynamics.n_states, bool), jnp.array(True))
+    first = (tied, jnp.zeros(dynamics.n_states, bool), needed)
     return iterate(settle, first, lambda state: ~state[2], dynamics.n_states)[0][0]

@@ -38,7 +38,9 @@ def soft_plan(
     model, earned, factor, heat, guess = lax.stop_gradient((dynamics, reward, discount, temperature, guess))
     if undiscounted:
         # From the values of a policy that ends, every step rises, and keeps to such policies if values exist.
-        guess = lax.cond(factor == 1, lambda: ending_values(*reaching.without_forbidden(model, earned)), lambda: guess)
+        guess = lax.cond(
+            factor == 1, lambda: ending_values(*reaching.without_forbidden(model, earned), factor == 1), lambda: guess
+        )
     last, steps = _newton(model, earned, factor, heat, guess, tolerance, max_iterations, undiscounted)
     error, status = backups.verdict(last.value, largest(last.change), factor, tolerance)
     value = differentiable(dynamics, reward, discount, temperature, last.value)

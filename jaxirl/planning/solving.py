@@ -87,7 +87,7 @@ def _optimal(
     # Under `vmap` both branches run, so each gets no iterations where it is not wanted.
     return lax.cond(
         discount == 1,
-        lambda: undiscounted_plan(dynamics, reward, tolerance, jnp.where(discount == 1, max_iterations, 0)),
+        lambda: undiscounted_plan(dynamics, reward, tolerance, max_iterations, discount == 1),
         lambda: discounted(jnp.where(discount == 1, 1, max_iterations)),
     )
 

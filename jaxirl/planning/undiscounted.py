@@ -38,17 +38,17 @@ def _taken(table: Array, action: Array) -> Array:
     return jnp.where(action == _STOP, 0, pick_rows(table, jnp.maximum(action, 0)))
 
 
-def ending_values(dynamics: Dynamics, reward: Array) -> Array:
+def ending_values(dynamics: Dynamics, reward: Array, needed: Array) -> Array:
     """The values of some policy that ends."""
-    action, ends = reaching.way_out(dynamics, jnp.zeros(dynamics.n_states, bool))
+    action, ends = reaching.way_out(dynamics, jnp.zeros(dynamics.n_states, bool), needed)
     action = jnp.where(ends, action, _STOP)
     return chain_values(_chain(dynamics, action), _taken(reward, action), 1.0)
 
 
-def undiscounted_plan(dynamics: Dynamics, reward: Array, tolerance: Any, max_iterations: Any) -> Plan:
+def undiscounted_plan(dynamics: Dynamics, reward: Array, tolerance: Any, max_iterations: Any, needed: Array) -> Plan:
     dynamics, reward = reaching.without_forbidden(dynamics, reward)
-    free = reaching.free_actions(dynamics, reward)
-    action, ends = reaching.way_out(dynamics, max_rows(free))
+    free = reaching.free_actions(dynamics, reward, needed)
+    action, ends = reaching.way_out(dynamics, max_rows(free), needed)
     action = jnp.where(ends & ~max_rows(free), action, _STOP)
 
     def action_values(value: Array) -> Array:
@@ -72,13 +72,13 @@ def undiscounted_plan(dynamics: Dynamics, reward: Array, tolerance: Any, max_ite
         changed = (action != state.action).any() | (earning & ~state.endless).any()
         return _Round(action, value, state.endless | earning, changed)
 
-    first = _Round(action, jnp.zeros_like(reward[0]), jnp.zeros_like(ends), jnp.array(True))
+    first = _Round(action, jnp.zeros_like(reward[0]), jnp.zeros_like(ends), needed)
     last, rounds = iterate(one_round, first, lambda state: ~state.changed, max_iterations)
     value, q = last.value, action_values(last.value)
     endless = reaching.can_reach(dynamics, dynamics.permitted, last.endless)
     error, status = backups.verdict(value, largest(max_rows(q) - value), 1.0, tolerance)
     tied = backups.greedy_policy(dynamics, q, 64 * own_rounding(value)) > 0
-    kept = reaching.progressing(dynamics, tied, tied & free & (last.action == _STOP)).astype(value.dtype)
+    kept = reaching.progressing(dynamics, tied, tied & free & (last.action == _STOP), needed).astype(value.dtype)
     value = jnp.where(endless, jnp.inf, jnp.where(ends, value, jnp.nan))
     status = first_status((endless.any() | ~ends.all(), Status.INFINITE), otherwise=status)
     return Plan(value, kept / kept.sum(0), jnp.where(status == Status.INFINITE, jnp.inf, error), rounds, status)
