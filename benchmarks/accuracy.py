@@ -26,7 +26,7 @@ def estimator() -> Iterator[Row]:
         task, cells = sweep_cells.Task(name), []
         for environment in range(environments):
             mdp = task.mdp(task.key(SEED, environment))
-            walker, expert, _ = sweep_cells.expert(mdp)
+            walker, expert, *_ = sweep_cells.expert(mdp)
             for coverage in coverages:
                 demos = sweep_cells.demonstrations(walker, SEED, environment, coverage)[0]
                 best = ji.cross_validate(mdp.dynamics, demos, features=mdp.features)
