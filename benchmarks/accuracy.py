@@ -9,7 +9,7 @@ import xarray as xr
 import jaxirl as ji
 from benchmarks.scale import Row
 from jaxirl import baseline
-from jaxirl.drivers import sweep_cells
+from jaxirl.drivers.sweeping import cells as sweep_cells
 
 SEED = 1
 

@@ -18,7 +18,7 @@ from jaxirl import baseline
 from jaxirl.benchmark import environments, jobs
 from jaxirl.benchmark.jobs import Options
 from jaxirl.benchmark.measure import Case, Rival, Suite, Timed
-from jaxirl.drivers.problems import DISCOUNTS
+from jaxirl.drivers.fitting.cases import DISCOUNTS
 
 BUS_LOG = Path(__file__).parents[2] / "shared" / "data" / "bus" / "group4.csv"
 

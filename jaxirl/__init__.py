@@ -10,13 +10,13 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from jaxirl import baseline, envs, kernels, plot, theory
-    from jaxirl.drivers.cross_validation import cross_validate
-    from jaxirl.drivers.explorer import Explorer
-    from jaxirl.drivers.exploring import explore
-    from jaxirl.drivers.fitting import fit
-    from jaxirl.drivers.planning import evaluate, occupancy, solve
-    from jaxirl.drivers.reuse import score, transfer
-    from jaxirl.drivers.sweeping import sweep
+    from jaxirl.drivers.exploring.explore import explore
+    from jaxirl.drivers.exploring.explorer import Explorer
+    from jaxirl.drivers.fitting.cross_validation import cross_validate
+    from jaxirl.drivers.fitting.fit import fit
+    from jaxirl.drivers.fitting.reuse import score, transfer
+    from jaxirl.drivers.planning.solvers import evaluate, occupancy, solve
+    from jaxirl.drivers.sweeping.sweep import sweep
     from jaxirl.errors import InputError
     from jaxirl.exploration.strategies import AceIRL
     from jaxirl.files.models import read_features, read_log, read_model
@@ -36,27 +36,27 @@ _HOMES = {
     "Cloning": "irl.cloning",
     "Demonstrations": "inputs.demonstrations",
     "Dynamics": "model.dynamics",
-    "Explorer": "drivers.explorer",
+    "Explorer": "drivers.exploring.explorer",
     "InputError": "errors",
     "LP": "irl.lp",
     "MDP": "inputs.mdp",
     "MaxEnt": "irl.maxent",
     "Prior": "irl.priors",
     "RewardFunction": "irl.rewards",
-    "cross_validate": "drivers.cross_validation",
-    "evaluate": "drivers.planning",
-    "explore": "drivers.exploring",
-    "fit": "drivers.fitting",
+    "cross_validate": "drivers.fitting.cross_validation",
+    "evaluate": "drivers.planning.solvers",
+    "explore": "drivers.exploring.explore",
+    "fit": "drivers.fitting.fit",
     "load": "files.results",
-    "occupancy": "drivers.planning",
+    "occupancy": "drivers.planning.solvers",
     "read_features": "files.models",
     "read_log": "files.models",
     "read_model": "files.models",
     "save": "files.results",
-    "score": "drivers.reuse",
-    "solve": "drivers.planning",
-    "sweep": "drivers.sweeping",
-    "transfer": "drivers.reuse",
+    "score": "drivers.fitting.reuse",
+    "solve": "drivers.planning.solvers",
+    "sweep": "drivers.sweeping.sweep",
+    "transfer": "drivers.fitting.reuse",
 }
 __all__ = [
     "LP", "MDP", "AceIRL", "Cloning", "Demonstrations", "Dynamics", "Explorer", "InputError", "MaxEnt", "Prior",

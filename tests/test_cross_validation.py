@@ -8,7 +8,7 @@ import jaxirl as ji
 from jaxirl import baseline
 from jaxirl.benchmark.jobs import sweep_data
 from jaxirl.drivers import fit_report
-from jaxirl.drivers.splitting import Split
+from jaxirl.drivers.fitting.splitting import Split
 from jaxirl.inputs.estimation import estimate_dynamics
 
 

@@ -12,8 +12,8 @@ import pytest
 import xarray as xr
 
 import jaxirl as ji
+from jaxirl.identity import description
 from jaxirl.runtime.folder import RunFolder
-from jaxirl.runtime.identity import description
 
 QUICK = {"method": "cloning", "environments": 2, "coverage": [0.3, 0.6], "discount": [0.2, 0.9], "progress": False}
 
@@ -68,7 +68,7 @@ def test_a_moved_shortcut_is_another_task(tmp_path):
 
 SCRIPT = """
 import numpy as np, optax, jaxirl as ji, helpers
-from jaxirl.runtime.identity import description
+from jaxirl.identity import description
 SCALE = {scale}
 def reward(weights, features):
     return helpers.shape(SCALE * weights)

@@ -10,7 +10,8 @@ from filelock import FileLock
 import jaxirl as ji
 from jaxirl import baseline
 from jaxirl.benchmark.jobs import sweep_data
-from jaxirl.drivers import sweep_cells, sweep_results
+from jaxirl.drivers.sweeping import cells as sweep_cells
+from jaxirl.drivers.sweeping import results as sweep_results
 from jaxirl.experiments import horizon, published
 from jaxirl.numerics.status import Status
 

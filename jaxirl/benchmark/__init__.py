@@ -11,8 +11,8 @@ from jaxirl import envs
 from jaxirl.benchmark import jobs
 from jaxirl.benchmark.jobs import Options
 from jaxirl.benchmark.measure import Case, Suite
-from jaxirl.drivers.problems import DISCOUNTS
-from jaxirl.drivers.sweeping import COVERAGES
+from jaxirl.drivers.fitting.cases import DISCOUNTS
+from jaxirl.drivers.sweeping.sweep import COVERAGES
 from jaxirl.inputs.mdp import MDP
 from jaxirl.model.dynamics import Dynamics
 

@@ -11,8 +11,9 @@ import numpy as np
 import jaxirl as ji
 from jaxirl import baseline, kernels
 from jaxirl.benchmark.measure import Case, Rival, numpy_rival
-from jaxirl.drivers import problems, sweep_cells
-from jaxirl.drivers.problems import DISCOUNTS
+from jaxirl.drivers.fitting import cases
+from jaxirl.drivers.fitting.cases import DISCOUNTS
+from jaxirl.drivers.sweeping import cells as sweep_cells
 from jaxirl.inputs.mdp import MDP
 from jaxirl.runtime.options import Runtime
 
@@ -108,13 +109,13 @@ def _log(mdp: MDP) -> tuple[Any, Any]:
     """Three decisions a state from a soft-optimal agent, and their counts."""
     policy = ji.solve(mdp, discount=0.9, temperature=1.0)["policy"]
     demos = ji.envs.simulate(mdp, policy, episodes=max(5, 3 * mdp.dynamics.n_states // 10), length=10)
-    return demos, problems.count(demos, ji.MaxEnt(), 0, None)[0].T
+    return demos, cases.count(demos, ji.MaxEnt(), 0, None)[0].T
 
 
 def maxent(mdps: Sequence[MDP], discounts: Sequence[float], options: Options) -> Case:
     """Each fit must reach the baseline's log-posterior, or better."""
     mdp, (demos, counts) = mdps[0], _log(mdps[0])
-    features = None if problems.kernel_features(mdp, ji.MaxEnt()) is None else mdp.features
+    features = None if cases.kernel_features(mdp, ji.MaxEnt()) is None else mdp.features
     return Case(
         lambda: ji.fit(mdp, demos, discount=discounts, standard_errors=False, **options)["objective"].values,
         [
@@ -129,7 +130,7 @@ def maxent(mdps: Sequence[MDP], discounts: Sequence[float], options: Options) ->
 
 
 def cross_validation(mdp: MDP, options: Options) -> Case:
-    from jaxirl.drivers.splitting import Split
+    from jaxirl.drivers.fitting.splitting import Split
 
     demos, discounts = _log(mdp)[0], DISCOUNTS[1::4]
     split = Split.of(demos, 5, 0)
@@ -163,7 +164,7 @@ def lp_sweep(task: str, environments: int, coverages: Sequence[float], options: 
     from jaxirl.baseline.lp import paper_program
 
     data = [
-        (mdp.dynamics.to_sparse(), problems.count(demos, ji.LP(), 0, None)[0].T)
+        (mdp.dynamics.to_sparse(), cases.count(demos, ji.LP(), 0, None)[0].T)
         for mdp, demos in sweep_data(task, environments, coverages)
     ]
     cells = [(*pair, discount) for pair in data for discount in DISCOUNTS]
@@ -188,7 +189,7 @@ def paper_maxent_sweep(task: str, horizons: Sequence[int], options: Options) -> 
     data = [(*sweep_data(task, 1, [coverage], horizon)[0], horizon) for coverage in coverages for horizon in horizons]
     mdp = data[0][0]
     expert = sweep_cells.expert(mdp, True).policy.T
-    features = None if problems.kernel_features(mdp, method) is None else mdp.features
+    features = None if cases.kernel_features(mdp, method) is None else mdp.features
 
     def numpy(form: Any) -> Any:
         first = method.first_weights(mdp.features.shape[1])

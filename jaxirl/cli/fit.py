@@ -64,7 +64,7 @@ def fit(
     """Find what a logged agent wants, how far ahead it looks, and how sure that is."""
     from jaxirl import plot
     from jaxirl.drivers import fit_report
-    from jaxirl.drivers.cross_validation import cross_validate
+    from jaxirl.drivers.fitting.cross_validation import cross_validate
     from jaxirl.drivers.gathering import states_named
     from jaxirl.drivers.recording import recorded
     from jaxirl.files.models import read_features, read_log, read_model

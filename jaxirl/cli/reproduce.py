@@ -39,8 +39,8 @@ def _agreement(table: Any) -> str:
 def _horizon(folder: Path, quick: bool, overwrite: bool, options: dict[str, Any]) -> dict[str, Any]:
     from jaxirl import plot
     from jaxirl.drivers.recording import write_missing
-    from jaxirl.drivers.sweep_results import one_method
-    from jaxirl.drivers.sweeping import sweep
+    from jaxirl.drivers.sweeping.results import one_method
+    from jaxirl.drivers.sweeping.sweep import sweep
     from jaxirl.experiments import horizon
 
     grid = sweep(**(horizon.QUICK if quick else horizon.FULL), out=folder, overwrite=overwrite, **options)

@@ -57,7 +57,7 @@ def sweep(
     scheduler: common.Scheduler = None,
 ) -> None:
     """Sweep IRL over discounts or horizons, environments and amounts of data. Run it again to resume."""
-    from jaxirl.drivers import sweeping
+    from jaxirl.drivers.sweeping import sweep as sweeping
     from jaxirl.files.models import read_model
 
     seeds = common.numbers("seed", seed, int)
@@ -128,7 +128,7 @@ def report(grid: Any) -> None:
     """Each amount of data's chosen timescale and errors, and every status that is not plain success."""
     import numpy as np
 
-    from jaxirl.drivers import sweep_results
+    from jaxirl.drivers.sweeping import results as sweep_results
     from jaxirl.numerics.status import Status
 
     tables = sweep_results.tables(grid)
@@ -149,7 +149,7 @@ def first_environments(grid: Any) -> list[Any]:
     import json
 
     from jaxirl import envs
-    from jaxirl.drivers.sweep_cells import Task
+    from jaxirl.drivers.sweeping.cells import Task
 
     settings = json.loads(grid.attrs["settings"])
     tasks = [Task(name, (), settings["size"]) for name in settings["task"]]

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxirl.drivers.exploring import explore
+from jaxirl.drivers.exploring.explore import explore
 from jaxirl.experiments import published
 from jaxirl.runtime.folder import RunFolder
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from jaxirl import envs
-from jaxirl.drivers.planning import solve
+from jaxirl.drivers.planning.solvers import solve
 
 DISCOUNT = 0.8
 

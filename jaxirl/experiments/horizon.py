@@ -7,9 +7,9 @@ import pandas as pd
 import xarray as xr
 
 from jaxirl import envs, theory
-from jaxirl.drivers.problems import METHODS
-from jaxirl.drivers.sweep_cells import TRUE_DISCOUNT
-from jaxirl.drivers.sweep_results import one_method, timescale
+from jaxirl.drivers.fitting.cases import METHODS
+from jaxirl.drivers.sweeping.cells import TRUE_DISCOUNT
+from jaxirl.drivers.sweeping.results import one_method, timescale
 from jaxirl.experiments import published
 from jaxirl.inputs.mdp import MDP
 

@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jaxirl.drivers.sweep_cells import TRUE_DISCOUNT, expert
-from jaxirl.drivers.sweep_results import one_method, timescale
+from jaxirl.drivers.sweeping.cells import TRUE_DISCOUNT, expert
+from jaxirl.drivers.sweeping.results import one_method, timescale
 from jaxirl.errors import require
 from jaxirl.inputs.mdp import MDP
 from jaxirl.plot import canvas

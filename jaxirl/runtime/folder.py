@@ -18,7 +18,7 @@ from jaxirl.errors import InputError, require
 from jaxirl.files import results
 from jaxirl.files.atomic import replacing
 from jaxirl.files.ownership import RECORD, OwnFiles, file_digest
-from jaxirl.runtime.identity import code_version, fingerprint
+from jaxirl.identity import code_version, fingerprint
 from jaxirl.runtime.programs import Indices, Outputs
 
 RESULTS = "results.nc"

@@ -16,8 +16,8 @@ import scipy.linalg  # noqa: F401  (JAX's LAPACK is SciPy's: load it before the 
 from threadpoolctl import ThreadpoolController
 
 from jaxirl.errors import InputError
+from jaxirl.identity import code_version
 from jaxirl.limits import require_memory
-from jaxirl.runtime.identity import code_version
 from jaxirl.runtime.options import Runtime
 from jaxirl.runtime.programs import Indices, Job, Outputs, call_width, free_memory, run_chunk
 
@@ -167,7 +167,7 @@ def _on_dask(jobs: Sequence[Job], runtime: Runtime) -> tuple[Submit, Lanes]:
     def checked(function: bytes, *arguments: Any) -> Any:
         """Sent by value, and unpickles nothing before it has checked, so that it runs beside any jaxirl."""
         try:
-            theirs = importlib.import_module("jaxirl.runtime.identity").code_version()
+            theirs = importlib.import_module("jaxirl.identity").code_version()
         except ImportError:
             theirs = "an older one"
         if theirs != ours:

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxirl import envs, metrics
-from jaxirl.drivers import problems
 from jaxirl.drivers.batches import Batch, Batched
-from jaxirl.drivers.problems import FitKernel
+from jaxirl.drivers.fitting import cases
+from jaxirl.drivers.fitting.cases import FitKernel
 from jaxirl.envs import Walker
 from jaxirl.errors import require
 from jaxirl.inputs.demonstrations import Demonstrations
@@ -52,7 +52,7 @@ class Task:
                 id(mdp.dynamics),
                 mdp.reward.shape,
                 np.shape(mdp.features),
-                problems.is_one_hot(mdp),
+                cases.is_one_hot(mdp),
                 mdp.final_value is None,
             )
             for mdp in self.mdps
@@ -132,14 +132,14 @@ def _job(task: Task, method: Method, batch: Batch, inputs: dict[str, Batched], o
     require(
         not getattr(method, "deadline", False), "a sweep compares stationary policies, so it cannot use deadline=True"
     )
-    kernel = problems.fit_kernel(method, first, inputs)
+    kernel = cases.fit_kernel(method, first, inputs)
     steps = kernel.steps
-    features = problems.kernel_features(first, method)
+    features = cases.kernel_features(first, method)
     cells = _Cells(task, method, batch, inputs, offset, steps)
     dynamics = method.prepare(first.dynamics)
     tables = 3 + (steps or 1)
     io_bytes = 8 * tables * dynamics.n_states * dynamics.n_actions + (0 if features is None else features.nbytes)
-    work_bytes = method.cell_bytes(dynamics, problems.count_parameters(method, dynamics, features), steps)
+    work_bytes = method.cell_bytes(dynamics, cases.count_parameters(method, dynamics, features), steps)
 
     def cost(indices: Indices) -> NDArray[Any]:
         taken = batch.take(inputs, indices + offset)
@@ -179,11 +179,9 @@ class _Cells:
         walker, policy, value, reward = _expert(self.task, self.task.key(seed, environment), horizon > 0)
         every, training, validation = demonstrations(walker, seed, environment, coverage, horizon)
         return {
-            "counts": np.stack(
-                [problems.count(demos, self.method, horizon, self.steps) for demos in (every, training)]
-            ),
+            "counts": np.stack([cases.count(demos, self.method, horizon, self.steps) for demos in (every, training)]),
             "held_out": np.bincount(validation.pair, minlength=policy.size).reshape(policy.shape).astype(float),
-            "features": problems.kernel_features(walker.mdp, self.method),
+            "features": cases.kernel_features(walker.mdp, self.method),
             "expert": policy,
             "reward": reward,
             "value": value,

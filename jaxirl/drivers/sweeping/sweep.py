@@ -11,19 +11,21 @@ import psutil
 import xarray as xr
 
 from jaxirl import envs
-from jaxirl.drivers import batches, problems, sweep_results
+from jaxirl.drivers import batches
 from jaxirl.drivers.batches import Batch, Batched
+from jaxirl.drivers.fitting import cases
 from jaxirl.drivers.gathering import as_models
 from jaxirl.drivers.recording import recorded
-from jaxirl.drivers.sweep_cells import Task, sweep_jobs
+from jaxirl.drivers.sweeping import results as sweep_results
+from jaxirl.drivers.sweeping.cells import Task, sweep_jobs
 from jaxirl.errors import require, require_choice, require_count
+from jaxirl.identity import description, fingerprint
 from jaxirl.inputs.mdp import MDP
 from jaxirl.irl.cloning import Cloning
 from jaxirl.irl.maxent import MaxEnt
 from jaxirl.irl.maxent_paper import PaperMaxEnt
 from jaxirl.irl.method import Method
 from jaxirl.limits import require_memory
-from jaxirl.runtime.identity import description, fingerprint
 from jaxirl.runtime.options import Options, Runtime
 from jaxirl.runtime.programs import Job, call_width, joined, run_chunk
 from jaxirl.runtime.running import Store, run
@@ -150,8 +152,8 @@ def _tasks(task: Any, size: int | None) -> list[Task]:
 
 def _methods(method: Any) -> dict[str, Method]:
     if isinstance(method, Mapping):
-        return {str(name): problems.as_method(item) for name, item in method.items()}
-    listed = list(dict.fromkeys(map(problems.as_method, method if isinstance(method, list | tuple) else [method])))
+        return {str(name): cases.as_method(item) for name, item in method.items()}
+    listed = list(dict.fromkeys(map(cases.as_method, method if isinstance(method, list | tuple) else [method])))
     named = {item.name: item for item in listed}
     require(named, "give at least one method")
     require(len(named) == len(listed), "two methods have one name; pass a dict that names them")
@@ -178,10 +180,10 @@ def _grid(
         f"coverage must be above 0 and at most {most} for {method.name}",
     )
     if by_horizon:
-        discount, horizon = None, problems.HORIZONS if horizon is None else horizon
+        discount, horizon = None, cases.HORIZONS if horizon is None else horizon
     else:
-        discount, horizon = problems.DISCOUNTS if discount is None else discount, None
-    inputs |= problems.candidates(batch, method, discount, horizon, prior if isinstance(method, MaxEnt) else None)
+        discount, horizon = cases.DISCOUNTS if discount is None else discount, None
+    inputs |= cases.candidates(batch, method, discount, horizon, prior if isinstance(method, MaxEnt) else None)
     for name, labels in batch.coords.items():
         require(len(np.unique(labels)) == len(labels), f"{name} lists a value twice")
     batch.add_axis("split", 1 + validate)

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from jaxirl.drivers.gathering import as_demonstrations, as_model
-from jaxirl.drivers.planning import solve
+from jaxirl.drivers.planning.solvers import solve
 from jaxirl.errors import require
 from jaxirl.runtime.options import Options
 

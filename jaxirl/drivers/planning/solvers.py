@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from jaxirl.drivers.planning_call import Call
+from jaxirl.drivers.planning.call import Call
 from jaxirl.errors import require, require_choice, require_count
 from jaxirl.inputs.arrays import TABLE
 from jaxirl.model.dynamics import Dynamics

@@ -11,11 +11,11 @@ import xarray as xr
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from jaxirl.drivers import problems
 from jaxirl.drivers.batches import Batch, Batched
-from jaxirl.drivers.fitting import fit_problems
-from jaxirl.drivers.problems import FitKernel, Problem
-from jaxirl.drivers.splitting import Split
+from jaxirl.drivers.fitting import cases
+from jaxirl.drivers.fitting.cases import FitKernel, Problem
+from jaxirl.drivers.fitting.fit import fit_problems
+from jaxirl.drivers.fitting.splitting import Split
 from jaxirl.errors import InputError, require, require_count
 from jaxirl.files.results import to_json
 from jaxirl.inputs.estimation import estimate_dynamics
@@ -59,11 +59,11 @@ def cross_validate(
     matched for a greedy method), `best_discount` or `best_horizon`, and the `plausible` set.
     """
     runtime, batch = Runtime.of(options), Batch()
-    (problem,) = Problem.listed([dynamics], [demos], problems.as_method(method), features, discount)
+    (problem,) = Problem.listed([dynamics], [demos], cases.as_method(method), features, discount)
     require_count("bootstrap", bootstrap, 0)
-    settings = problems.candidates(batch, problem.method, *_defaults(problem, discount, horizon, prior))
+    settings = cases.candidates(batch, problem.method, *_defaults(problem, discount, horizon, prior))
     require(set(batch.sizes) <= {"discount", "horizon", "prior"}, "candidates must be numbers or lists of numbers")
-    kernel = problems.fit_kernel(problem.method, problem.mdp, settings)
+    kernel = cases.fit_kernel(problem.method, problem.mdp, settings)
     split = Split.of(problem.demos, folds, seed)
     by_unit, codes, baselines = _held_out(problem, split, batch, settings, kernel, runtime)
 
@@ -106,7 +106,7 @@ def cross_validate(
 def _defaults(problem: Problem, discount: Any, horizon: Any, prior: Any) -> tuple[Any, Any, Any]:
     method = problem.method
     if discount is None and horizon is None:
-        discount, horizon = (None, problems.HORIZONS) if isinstance(method, PaperMaxEnt) else (problems.DISCOUNTS, None)
+        discount, horizon = (None, cases.HORIZONS) if isinstance(method, PaperMaxEnt) else (cases.DISCOUNTS, None)
     if (
         prior is None
         and isinstance(method, MaxEnt)
@@ -128,7 +128,7 @@ def _tallies(problem: Problem, split: Split, horizons: Any, steps: int | None) -
     """For each horizon, a function from how often each unit counts to the method's counts."""
 
     def tally(horizon: int) -> Callable[[Any], Any]:
-        places, shape = problems.entries(problem.demos, problem.method, horizon, steps)
+        places, shape = cases.entries(problem.demos, problem.method, horizon, steps)
         by_unit = split.tally(problem.demos, places, int(np.prod(shape)))
         return lambda times: (1.0 * times @ by_unit).reshape(shape)
 
@@ -142,7 +142,7 @@ def _held_out(
     demos, soft, steps = problem.demos, problem.method.soft, kernel.steps
     size = len(demos.states) * len(demos.actions)
     stationary = tested = split.tally(demos, demos.pair, size)
-    tallies = _tallies(problem, split, problems.horizons(settings), steps)
+    tallies = _tallies(problem, split, cases.horizons(settings), steps)
     if steps and getattr(problem.method, "deadline", False):
         tested = split.tally(demos, demos.pair + demos.step * size, steps * size)
 
@@ -152,9 +152,9 @@ def _held_out(
 
     def candidates(fold: int, dynamics: Dynamics) -> Job:
         if problem.estimated and kernel.undiscounted:
-            problems.fit_kernel(problem.method, replace(problem.mdp, dynamics=dynamics), settings)
+            cases.fit_kernel(problem.method, replace(problem.mdp, dynamics=dynamics), settings)
         counts = {horizon: tally(split.fold != fold) for horizon, tally in tallies.items()}
-        cells = problems.with_counts(batch, settings, counts)
+        cells = cases.with_counts(batch, settings, counts)
         return problem.job(batch.size, cells, kernel, partial(scored, tested[split.fold == fold]), dynamics)
 
     def baselines(fold: int) -> Job:

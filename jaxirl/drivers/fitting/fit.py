@@ -7,15 +7,16 @@ from typing import Any, Unpack
 import numpy as np
 import xarray as xr
 
-from jaxirl.drivers import batches, problems
+from jaxirl.drivers import batches
 from jaxirl.drivers.batches import Batch, Batched
-from jaxirl.drivers.problems import Problem
+from jaxirl.drivers.fitting import cases
+from jaxirl.drivers.fitting.cases import Problem
 from jaxirl.errors import require
+from jaxirl.identity import description
 from jaxirl.inputs.estimation import seen_pairs
 from jaxirl.irl.maxent import MaxEnt
 from jaxirl.irl.maxent_loss import score_bytes
 from jaxirl.irl.method import Method, Setting
-from jaxirl.runtime.identity import description
 from jaxirl.runtime.options import Options, Runtime
 from jaxirl.runtime.programs import Indices, Job, Outputs, joined
 from jaxirl.runtime.running import run
@@ -56,7 +57,7 @@ def fit(
     >>> fit(switch, demos, ji.LP.paper(), discount=0.9).reward.values.round(4).tolist()
     [-1.0, 1.0]
     """
-    chosen, batch = problems.as_method(method), Batch()
+    chosen, batch = cases.as_method(method), Batch()
     inputs = [dynamics, demos]
     for item in inputs:
         if isinstance(item, list | tuple):
@@ -64,7 +65,7 @@ def fit(
     count = batch.sizes.get("environment", 1)
     models, logs = (item if isinstance(item, list | tuple) else [item] * count for item in inputs)
     listed = Problem.listed(models, logs, chosen, features, discount)
-    settings = problems.candidates(batch, chosen, discount, horizon, prior)
+    settings = cases.candidates(batch, chosen, discount, horizon, prior)
     return fit_problems(listed, batch, settings, Runtime.of(options), standard_errors)
 
 
@@ -80,16 +81,14 @@ def fit_problems(
     method, mdp = first.method, first.mdp
     shapes = {(p.mdp.dynamics.n_states, p.mdp.dynamics.n_actions, p.n_parameters) for p in listed}
     require(len(shapes) == 1, "the environments of a batch need the same numbers of states, actions and features")
-    kernel = [problems.fit_kernel(method, problem.mdp, settings) for problem in listed][0]  # noqa: RUF015
+    kernel = [cases.fit_kernel(method, problem.mdp, settings) for problem in listed][0]  # noqa: RUF015
     steps = kernel.steps
     with_errors = _gives_errors(first, steps, batch.size, standard_errors)
-    keep = problems.without(["log_policy"] if with_errors else ["log_policy", "params", "value"])
+    keep = cases.without(["log_policy"] if with_errors else ["log_policy", "params", "value"])
 
     def job(at: int, problem: Problem) -> Job:
-        counts = {
-            horizon: problems.count(problem.demos, method, horizon, steps) for horizon in problems.horizons(settings)
-        }
-        cells = problems.with_counts(batch, settings, counts)
+        counts = {horizon: cases.count(problem.demos, method, horizon, steps) for horizon in cases.horizons(settings)}
+        cells = cases.with_counts(batch, settings, counts)
         return problem.job(each, lambda indices: cells(indices + at * each), kernel, keep)
 
     jobs = [job(at, problem) for at, problem in enumerate(listed)]
@@ -161,7 +160,7 @@ def _uncertainty_job(fits: Job, outputs: Outputs, weights: int, with_fisher: boo
         return fits.cells(indices) | {name: values[indices] for name, values in solution.items()}
 
     work_bytes = 6 * score_bytes(fits.shared[0], weights, kernel.steps) + 48 * weights**2
-    keep = None if with_fisher else problems.without(["fisher", "units"])
+    keep = None if with_fisher else cases.without(["fisher", "units"])
     io_bytes = fits.io_bytes + 8 * weights**2
     return Job(
         _Uncertainty(kernel.method, kernel.steps), fits.shared, fits.size, cells, io_bytes, work_bytes, keep=keep

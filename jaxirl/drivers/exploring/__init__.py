@@ -1,0 +1,1 @@
+"""`explore` against a simulation, and `Explorer` by hand."""

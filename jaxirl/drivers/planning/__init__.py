@@ -1,0 +1,1 @@
+"""`solve`, `evaluate` and `occupancy`."""

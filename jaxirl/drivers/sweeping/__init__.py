@@ -1,0 +1,1 @@
+"""`sweep`: its cells, and its result."""
