@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 import jaxirl as ji
-from benchmarks.scale import Row
+from benchmarks.processes import Row
 from jaxirl import baseline
 from jaxirl.drivers.sweeping import cells as sweep_cells
 

@@ -173,7 +173,7 @@ def bus(options: Options) -> Case:
 
 def bus_command() -> Case:
     """The whole command in a new process with an empty cache, against econirl's one fit."""
-    from benchmarks.scale import command
+    from benchmarks.processes import command
 
     mdp, log = bus_model()
 

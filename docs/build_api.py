@@ -11,17 +11,21 @@ from jaxirl.runtime.options import Runtime
 
 PAGE = Path(__file__).with_name("api.md")
 MEMBERS = {
-    "Dynamics": ["from_dense", "from_sparse", "to_dense", "to_sparse"],
+    "Dynamics": ["from_dense", "from_sparse", "stack", "with_probabilities", "to_dense", "to_sparse"],
     "MDP": ["from_gymnasium"],
     "Demonstrations": ["from_arrays", "subset", "to_table"],
     "LP": ["paper"],
     "MaxEnt": ["paper"],
     "AceIRL": ["paper"],
-    "Prior": ["gaussian", "sparse"],
+    "Prior": ["gaussian", "sparse", "log_density"],
+    "Method": ["fit", "check", "channels", "uncertainty"],
+    "Problem": ["reward"],
+    "Strategy": ["propose", "model"],
+    "Knowledge": ["model"],
     "RewardFunction": ["unflatten"],
     "Explorer": ["run", "propose", "observe", "update", "result", "save", "load"],
 }
-_BUILT_BY_METHODS = ("Dynamics", "Demonstrations", "InputError", "Prior")
+_BUILT_BY_METHODS = ("Dynamics", "Demonstrations", "InputError", "Knowledge", "Method", "Prior", "Strategy")
 
 
 def entry(name: str, item: Any) -> str:

@@ -9,40 +9,53 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from jaxirl import baseline, envs, kernels, plot, theory
+    from jaxirl import baseline, distances, envs, kernels, plot, theory
     from jaxirl.drivers.exploring.explore import explore
     from jaxirl.drivers.exploring.explorer import Explorer
     from jaxirl.drivers.fitting.cross_validation import cross_validate
     from jaxirl.drivers.fitting.fit import fit
     from jaxirl.drivers.fitting.reuse import score, transfer
     from jaxirl.drivers.planning.solvers import evaluate, occupancy, solve
-    from jaxirl.drivers.sweeping.sweep import sweep
+    from jaxirl.drivers.sweeping.measures import Outcome
+    from jaxirl.drivers.sweeping.sweep import sweep, sweep_cell
     from jaxirl.errors import InputError
-    from jaxirl.exploration.strategies import AceIRL
+    from jaxirl.exploration.knowledge import Knowledge
+    from jaxirl.exploration.strategies import AceIRL, Strategy
     from jaxirl.files.models import read_features, read_log, read_model
     from jaxirl.files.results import load, save
     from jaxirl.inputs.demonstrations import Demonstrations
     from jaxirl.inputs.mdp import MDP
+    from jaxirl.inputs.occupancy import Occupancy
     from jaxirl.irl.cloning import Cloning
     from jaxirl.irl.lp import LP
     from jaxirl.irl.maxent import MaxEnt
+    from jaxirl.irl.method import Fit, Method, Problem
     from jaxirl.irl.priors import Prior
     from jaxirl.irl.rewards import RewardFunction
     from jaxirl.model.dynamics import Dynamics
+    from jaxirl.planning.timescale import Timescale
 
-_SUBMODULES = ("baseline", "envs", "kernels", "plot", "theory")
+_SUBMODULES = ("baseline", "distances", "envs", "kernels", "plot", "theory")
 _HOMES = {
     "AceIRL": "exploration.strategies",
     "Cloning": "irl.cloning",
     "Demonstrations": "inputs.demonstrations",
     "Dynamics": "model.dynamics",
     "Explorer": "drivers.exploring.explorer",
+    "Fit": "irl.method",
     "InputError": "errors",
+    "Knowledge": "exploration.knowledge",
     "LP": "irl.lp",
     "MDP": "inputs.mdp",
     "MaxEnt": "irl.maxent",
+    "Method": "irl.method",
+    "Occupancy": "inputs.occupancy",
+    "Outcome": "drivers.sweeping.measures",
     "Prior": "irl.priors",
+    "Problem": "irl.method",
     "RewardFunction": "irl.rewards",
+    "Strategy": "exploration.strategies",
+    "Timescale": "planning.timescale",
     "cross_validate": "drivers.fitting.cross_validation",
     "evaluate": "drivers.planning.solvers",
     "explore": "drivers.exploring.explore",
@@ -56,13 +69,15 @@ _HOMES = {
     "score": "drivers.fitting.reuse",
     "solve": "drivers.planning.solvers",
     "sweep": "drivers.sweeping.sweep",
+    "sweep_cell": "drivers.sweeping.sweep",
     "transfer": "drivers.fitting.reuse",
 }
 __all__ = [
-    "LP", "MDP", "AceIRL", "Cloning", "Demonstrations", "Dynamics", "Explorer", "InputError", "MaxEnt", "Prior",
-    "RewardFunction", "baseline", "cross_validate", "envs", "evaluate", "explore", "fit", "kernels", "load",
-    "occupancy", "plot", "read_features", "read_log", "read_model",
-    "save", "score", "solve", "sweep", "theory", "transfer",
+    "LP", "MDP", "AceIRL", "Cloning", "Demonstrations", "Dynamics", "Explorer", "Fit", "InputError", "Knowledge",
+    "MaxEnt", "Method", "Occupancy", "Outcome", "Prior", "Problem", "RewardFunction", "Strategy", "Timescale",
+    "baseline", "cross_validate", "distances", "envs", "evaluate", "explore", "fit", "kernels", "load", "occupancy",
+    "plot", "read_features", "read_log", "read_model", "save", "score", "solve", "sweep", "sweep_cell", "theory",
+    "transfer",
 ]  # fmt: skip
 
 

@@ -5,7 +5,8 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from jaxirl.shapes import Floats
 
 
 class InputError(ValueError):
@@ -26,14 +27,14 @@ def require_count(what: str, value: Any, least: int = 1) -> None:
     require(whole, f"{what} must be a whole number of at least {least}, not {value!r}")
 
 
-def number_array(what: str, values: Any) -> NDArray[np.float64]:
+def number_array(what: str, values: Any) -> Floats:
     try:
         return np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} must be a rectangular array of numbers") from error
 
 
-def finite_array(what: str, values: Any) -> NDArray[np.float64]:
+def finite_array(what: str, values: Any) -> Floats:
     """Convert to float64, naming the first entry that is NaN or infinite."""
     array = number_array(what, values)
     finite = np.isfinite(array)
@@ -44,7 +45,7 @@ def finite_array(what: str, values: Any) -> NDArray[np.float64]:
     return array
 
 
-def distribution(what: str, values: Any) -> NDArray[np.float64]:
+def distribution(what: str, values: Any) -> Floats:
     """Check that the last axis holds probabilities."""
     array = finite_array(what, values)
     require((array >= 0).all(), f"{what} holds a negative probability")

@@ -10,13 +10,14 @@ import sysconfig
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
 import jaxirl
 
+_T = TypeVar("_T")
 _PACKAGE = Path(jaxirl.__file__).parent
 _INSTALLED = (str(_PACKAGE), sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -39,6 +40,17 @@ def fingerprint(*parts: Any) -> str:
     for piece in _pieces(parts, ()):
         digest.update(f"{piece};".encode() if isinstance(piece, str) else piece)
     return digest.hexdigest()[:16]
+
+
+@dataclasses.dataclass(frozen=True)
+class ByValue(Generic[_T]):
+    """The key of a compiled program. A user's object need not be hashable, frozen or honest about equality."""
+
+    value: _T = dataclasses.field(compare=False)
+    key: tuple[type, str] = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", (type(self.value), fingerprint(self.value)))
 
 
 def description(options: Any) -> str:
@@ -90,7 +102,10 @@ def _parts(value: Any) -> Any:
     if isinstance(value, CodeType):
         return value.co_code, value.co_consts, value.co_names
     if isinstance(value, FunctionType):
-        own = [value.__code__, _globals_used(value)] if _is_users(value) else [value.__module__, value.__qualname__]
+        own: list[Any] = (
+            [value.__code__, _globals_used(value)] if _is_users(value) else [value.__module__, value.__qualname__]
+        )
+        own += [value.__code__] * (value.__name__ == "<lambda>")
         captured = [cell.cell_contents for cell in value.__closure__ or ()]
         return [*own, value.__defaults__, value.__kwdefaults__, captured]
     if isinstance(value, type):
@@ -102,7 +117,8 @@ def _parts(value: Any) -> Any:
     if hasattr(value, "__func__"):
         return value.__func__, getattr(value, "__self__", None)
     if dataclasses.is_dataclass(value):
-        return [type(value), *(getattr(value, field.name, None) for field in dataclasses.fields(value))]
+        fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+        return [type(value), *fields, *([getattr(value, "__dict__", None)] if _is_users(type(value)) else [])]
     if hasattr(value, "__wrapped__"):  # as `jax.jit` leaves it
         return [value.__wrapped__]
     try:

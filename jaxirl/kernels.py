@@ -6,6 +6,7 @@ traced `length` up to it lets one program serve several horizons. A reward of -i
 its action. `final_value[S]` is what stopping is worth, in a terminal state or at the horizon.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,27 +14,28 @@ import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
 
 from jaxirl import metrics
-from jaxirl.errors import require, require_choice
+from jaxirl.errors import InputError, require, require_choice
 from jaxirl.exploration import ace, bounds
 from jaxirl.exploration.ace import Ace
-from jaxirl.irl.method import Method, Setting
+from jaxirl.identity import ByValue
+from jaxirl.inputs.demonstrations import Demonstrations
+from jaxirl.irl import outputs
+from jaxirl.irl.method import Method, Problem
 from jaxirl.irl.priors import Prior
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.status import Status
 from jaxirl.planning import backups, evaluation, finite, optimal, solving
 from jaxirl.planning.backups import MAX_ITERATIONS, TOLERANCE, Plan
+from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, Timescale
+from jaxirl.shapes import Features, Reward, Scalar, States, Table, Weights, flip
 
 __all__ = [
     "Ace", "Plan", "Status", "accuracy", "action_values", "error_bound", "evaluate", "fit", "generative_accuracy",
-    "occupancy", "optimal_values", "plausible_accuracy", "push", "soft_values", "solve_ace", "value_loss", "width",
-    "wrong_states",
+    "log_likelihood", "occupancy", "optimal_values", "plausible_accuracy", "push", "soft_values", "solve_ace",
+    "value_loss", "width", "wrong_states",
 ]  # fmt: skip
-
-States = Float[Array, "state"]
-Table = Float[Array, "*step state action"]
 
 
 def _floats(values: Any) -> Array:
@@ -41,18 +43,13 @@ def _floats(values: Any) -> Array:
     return array.astype(jnp.result_type(float))
 
 
-def _flip(table: Array) -> Array:
-    """Inside jaxirl the state axis comes last."""
-    return table if table.ndim < 2 else jnp.swapaxes(table, -1, -2)
-
-
 def _table(dynamics: Dynamics, values: Any, horizon: int | None = None) -> Array:
     array, pairs = _floats(values), (dynamics.n_states, dynamics.n_actions)
     chex.assert_shape(array, {1: pairs[:1], 2: pairs}.get(array.ndim, (horizon or 0, *pairs)))
-    return _flip(array)
+    return flip(array)
 
 
-def _discount(dynamics: Dynamics, discount: Any, horizon: int | None) -> Array:
+def _discount(dynamics: Dynamics, discount: Scalar, horizon: int | None) -> Array:
     require(discount is not None or horizon, "give a discount, a horizon, or both")
     require(
         (horizon or 0) in range(1, (dynamics.n_steps or 0) + 1) or not dynamics.n_steps,
@@ -61,20 +58,23 @@ def _discount(dynamics: Dynamics, discount: Any, horizon: int | None) -> Array:
     return _floats(1.0 if discount is None else discount)
 
 
-def _task(dynamics: Dynamics, reward: Any, discount: Any, horizon: int | None, length: Any, final: Any) -> solving.Task:
-    problem = dynamics, _table(dynamics, reward, horizon), _discount(dynamics, discount, horizon)
+def _task(
+    dynamics: Dynamics, reward: Reward, discount: Scalar, horizon: int | None, length: Scalar, final: Any
+) -> solving.Task:
+    kind, undiscounted = DEADLINE if horizon else DISCOUNTED, dynamics.can_end and not horizon
+    timescale = Timescale(_discount(dynamics, discount, horizon), length, kind, horizon, undiscounted)
     final = None if final is None else jnp.broadcast_to(_floats(final), dynamics.n_states)
-    return solving.Task(*problem, final, horizon, length, undiscounted=dynamics.can_end)
+    return solving.Task(dynamics, _table(dynamics, reward, horizon), timescale, final)
 
 
 def _plan(plan: Plan) -> Plan:
-    return plan._replace(policy=_flip(plan.policy))
+    return plan._replace(policy=flip(plan.policy), log_policy=jax.tree.map(flip, plan.log_policy))
 
 
 @jax.jit
-def action_values(dynamics: Dynamics, reward: Any, discount: Any, value: States) -> Table:
+def action_values(dynamics: Dynamics, reward: Reward, discount: Scalar, value: States) -> Table:
     """One backup: `Q = r + discount * P V`."""
-    return _flip(backups.action_values(dynamics, _table(dynamics, reward), discount, _floats(value)))
+    return flip(backups.action_values(dynamics, _table(dynamics, reward), discount, _floats(value)))
 
 
 @jax.jit
@@ -86,15 +86,15 @@ def push(dynamics: Dynamics, flow: Table) -> States:
 @partial(jax.jit, static_argnames=("horizon", "method"))
 def optimal_values(
     dynamics: Dynamics,
-    reward: Any,
-    discount: Any = None,
+    reward: Reward,
+    discount: Scalar = None,
     *,
     horizon: int | None = None,
-    length: Any = None,
-    final_value: Any = None,
+    length: Scalar = None,
+    final_value: States | None = None,
     method: str = "auto",
-    tolerance: Any = TOLERANCE,
-    max_iterations: Any = MAX_ITERATIONS,
+    tolerance: Scalar = TOLERANCE,
+    max_iterations: Scalar = MAX_ITERATIONS,
 ) -> Plan:
     """`V = max_a r + discount * P V`. Its gradient is that of the optimal policy's value."""
     require_choice("method", method, optimal.METHODS)
@@ -105,14 +105,14 @@ def optimal_values(
 @partial(jax.jit, static_argnames="horizon")
 def soft_values(
     dynamics: Dynamics,
-    reward: Any,
-    discount: Any = None,
+    reward: Reward,
+    discount: Scalar = None,
     *,
-    temperature: Any = 1.0,
+    temperature: Scalar = 1.0,
     horizon: int | None = None,
-    length: Any = None,
-    final_value: Any = None,
-    tolerance: Any = TOLERANCE,
+    length: Scalar = None,
+    final_value: States | None = None,
+    tolerance: Scalar = TOLERANCE,
 ) -> Plan:
     """`V = temperature * log sum_a exp(Q / temperature)`, differentiable in reward, discount and temperature.
 
@@ -130,12 +130,12 @@ def soft_values(
 def evaluate(
     dynamics: Dynamics,
     policy: Table,
-    reward: Any,
-    discount: Any = None,
+    reward: Reward,
+    discount: Scalar = None,
     *,
     horizon: int | None = None,
-    length: Any = None,
-    final_value: Any = None,
+    length: Scalar = None,
+    final_value: States | None = None,
 ) -> Array:
     """A policy's values: `[S]`, or `[horizon, S]`."""
     task = _task(dynamics, reward, discount, horizon, length, final_value)
@@ -147,36 +147,77 @@ def occupancy(
     dynamics: Dynamics,
     policy: Table,
     start: States,
-    discount: Any = None,
+    discount: Scalar = None,
     *,
     horizon: int | None = None,
-    length: Any = None,
+    length: Scalar = None,
 ) -> Table:
     """Expected discounted visits: `[S, A]`, or `[horizon, S, A]`."""
     problem = dynamics, _table(dynamics, policy, horizon), _table(dynamics, start)
     discount = _discount(dynamics, discount, horizon)
-    return _flip(
+    return flip(
         finite.forward(*problem, horizon, discount, length)
         if horizon
         else evaluation.discounted_visits(*problem, discount)
     )
 
 
-@partial(jax.jit, static_argnames="method")
-def fit(method: Method, dynamics: Dynamics, counts: Table, discount: Any, features: Any = None) -> dict[str, Array]:
-    """One discounted IRL fit to `counts[S, A]` of decisions. An LP needs `dynamics.regular`."""
-    require(
-        getattr(method, "objective", "likelihood") == "likelihood",
-        "occupancy matching needs whole episodes; use jaxirl.fit",
+@partial(jax.jit, static_argnames="horizon")
+def log_likelihood(
+    dynamics: Dynamics,
+    reward: Reward,
+    counts: Table,
+    discount: Scalar = None,
+    *,
+    temperature: Scalar = 1.0,
+    horizon: int | None = None,
+    length: Scalar = None,
+) -> Array:
+    """Of decisions by a soft-optimal agent, differentiable in all but the horizon. `counts` are their weights.
+
+    With a horizon, `counts[S, A]` are of an agent that always looks that far, and `counts[horizon, S, A]` of one
+    with a deadline. It is -inf where the soft values do not exist.
+    """
+    plan = soft_values(dynamics, reward, discount, temperature=temperature, horizon=horizon, length=length)
+    counts = flip(_table(dynamics, counts, horizon))
+    total = (counts * (plan.log_policy[0] if counts.ndim < plan.policy.ndim else plan.log_policy)).sum()
+    return jnp.where(plan.status == Status.INFINITE, -jnp.inf, total)
+
+
+def fit(
+    method: Method,
+    dynamics: Dynamics,
+    counts: Table,
+    discount: Scalar,
+    features: Features | None = None,
+    *,
+    initial: Weights | None = None,
+) -> dict[str, Array]:
+    """One discounted IRL fit to `counts[S, A]` of decisions. It has no derivatives; `log_likelihood` has."""
+    timescale = Timescale(_floats(discount), undiscounted=dynamics.can_end)
+    require(DISCOUNTED in method.timescales, f"{method.name} takes a horizon; use jaxirl.fit")
+    method.check(dynamics, replace(timescale, discount=0.0))
+    one = Demonstrations.from_arrays([0], [0])
+    require(method.channels(one, timescale)[1] == 1, f"{method.name} needs whole episodes here; use jaxirl.fit")
+    prior = jax.tree.map(_floats, Prior.of(getattr(method, "prior", None)).penalty) if method.takes_prior else None
+    given = (None if array is None else _floats(array) for array in (features, initial))
+    problem = Problem(
+        method.prepare(dynamics), flip(_table(dynamics, counts))[None], timescale, next(given), prior, *given
     )
-    method.check(dynamics, 0.0, None)
-    setting = Setting(
-        _floats(discount), 0, _floats(Prior.of(getattr(method, "prior", None)).parameters), dynamics.can_end
-    )
-    outputs = method.fit(
-        dynamics, None if features is None else _floats(features).T, _table(dynamics, counts)[None], setting, None
-    )
-    return {name: _flip(value) for name, value in outputs.items() if name not in ("params", "value")}
+    return _fit(ByValue(method.program()), problem)
+
+
+@partial(jax.jit, static_argnums=0)
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _fit(method: ByValue[Method], problem: Problem) -> dict[str, Array]:
+    return {
+        name: x for name, x in outputs.by_name(outputs.fit_outputs(method.value, problem)).items() if name[0] != "_"
+    }
+
+
+@_fit.__wrapped__.defjvp  # type: ignore[attr-defined]
+def _no_derivatives(*_: Any) -> Any:
+    raise InputError("kernels.fit has no derivatives; differentiate kernels.log_likelihood, soft_values or occupancy")
 
 
 @jax.jit
@@ -186,24 +227,24 @@ def wrong_states(policy: Table, expert: Table) -> Array:
 
 
 @jax.jit
-def value_loss(dynamics: Dynamics, policy: Table, reward: Any, discount: Any) -> Array:
+def value_loss(dynamics: Dynamics, policy: Table, reward: Reward, discount: Scalar) -> Array:
     """`max_s V*(s) - V^policy(s)` under the true reward and discount."""
     best = optimal_values(dynamics, reward, discount).value
     return metrics.value_loss(dynamics, _table(dynamics, policy), _table(dynamics, reward), best, discount)
 
 
 @partial(jax.jit, static_argnames="clip")
-def width(visits: Table, delta: Any = 0.1, r_max: Any = 1.0, *, clip: bool = True) -> Table:
+def width(visits: Table, delta: Scalar = 0.1, r_max: Scalar = 1.0, *, clip: bool = True) -> Table:
     """AceIRL's reward uncertainty C (Definition C.12), from `visits[H, S, A]`."""
     chex.assert_rank(visits, 3)
     return bounds.width(_floats(visits), delta, r_max, clip)
 
 
 @jax.jit
-def error_bound(dynamics: Dynamics, widths: Table, r_max: Any = 1.0, plausible: Any = None) -> Table:
+def error_bound(dynamics: Dynamics, widths: Table, r_max: Scalar = 1.0, plausible: Any = None) -> Table:
     """(EB1); or (EB2), over the policies that keep to the mask `plausible[H, S, A]`."""
-    mask = None if plausible is None else _flip(plausible)
-    return _flip(bounds.error_bound(dynamics, _table(dynamics, widths, len(widths)), r_max, mask))
+    mask = None if plausible is None else flip(plausible)
+    return flip(bounds.error_bound(dynamics, _table(dynamics, widths, len(widths)), r_max, mask))
 
 
 @jax.jit
@@ -218,13 +259,13 @@ def generative_accuracy(widths: Table) -> Array:
     return bounds.generative_accuracy(widths)
 
 
-def _plausible(dynamics: Dynamics, start: Array, like: Array, reward: Any, epsilon: Any) -> bounds.Plausible:
+def _plausible(dynamics: Dynamics, start: Array, like: Array, reward: Reward, epsilon: Scalar) -> bounds.Plausible:
     table = jnp.broadcast_to(_table(dynamics, reward, len(like)), like.shape)
     return bounds.plausible_set(dynamics, start, table, epsilon)
 
 
 @jax.jit
-def plausible_accuracy(dynamics: Dynamics, start: States, widths: Table, reward: Any, epsilon: Any) -> Array:
+def plausible_accuracy(dynamics: Dynamics, start: States, widths: Table, reward: Reward, epsilon: Scalar) -> Array:
     """The accuracy update: the most width that a policy within `10 epsilon` of optimal for `reward` collects."""
     start, gain = _floats(start), _table(dynamics, widths, len(widths))
     return bounds.plausible_return(dynamics, start, gain, _plausible(dynamics, start, gain, reward, epsilon))
@@ -235,13 +276,13 @@ def solve_ace(
     dynamics: Dynamics,
     start: States,
     visits: Table,
-    episodes: Any = 1.0,
+    episodes: Scalar = 1.0,
     *,
-    delta: Any = 0.1,
+    delta: Scalar = 0.1,
     reward: Any = None,
-    epsilon: Any = None,
-    tolerance: Any = 1e-3,
-    max_iterations: Any = 20_000,
+    epsilon: Scalar = None,
+    tolerance: Scalar = 1e-3,
+    max_iterations: Scalar = 20_000,
 ) -> Ace:
     """(ACE): the policy whose next `episodes` most shrink the width, given `visits[H, S, A]` so far.
 
@@ -253,4 +294,4 @@ def solve_ace(
     if reward is not None:
         game = game._replace(plausible=_plausible(dynamics, start, game.scale, reward, epsilon))
     solution = ace.solve_ace(dynamics, start, game, tolerance=tolerance, max_iterations=max_iterations)
-    return solution._replace(policy=_flip(solution.policy), visits=_flip(solution.visits))
+    return solution._replace(policy=flip(solution.policy), visits=flip(solution.visits))

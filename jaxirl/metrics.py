@@ -1,7 +1,5 @@
 """How far a learned policy is from the expert's. Arrays are `[A, S]`."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -9,6 +7,7 @@ from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import largest
 from jaxirl.planning.backups import greedy_policy
 from jaxirl.planning.evaluation import policy_values
+from jaxirl.shapes import Scalar
 
 
 def most_likely(dynamics: Dynamics, policy: Array) -> Array:
@@ -30,6 +29,6 @@ def wrong_decisions(policy: Array, counts: Array) -> Array:
     return (counts * (1 - policy)).sum()
 
 
-def value_loss(dynamics: Dynamics, policy: Array, reward: Array, optimal_value: Array, discount: Any) -> Array:
+def value_loss(dynamics: Dynamics, policy: Array, reward: Array, optimal_value: Array, discount: Scalar) -> Array:
     """`max_s |V*(s) - V^policy(s)|` under the true reward and discount (horizon paper, Section 4.1)."""
     return largest(optimal_value - policy_values(dynamics, policy, reward, discount))

@@ -81,3 +81,54 @@ def test_metrics_are_tie_aware(x64):
     transitions, reward, policy = random_transitions(0), np.arange(4.0), np.full((4, 2), 0.5)
     loss = kernels.value_loss(ji.Dynamics.from_dense(transitions), policy, reward, 0.9)
     assert loss == pytest.approx(baseline.value_loss(transitions, policy, reward, 0.9))
+
+
+def test_environments_with_other_patterns_and_masks_stack(x64):
+    members = [ji.envs.make("garnet", seed, states=64, actions=9, successors=1 + seed).dynamics for seed in range(2)]
+    grid = ji.envs.make("gridworld-simple", size=8).dynamics
+    members += [
+        grid,
+        ji.Dynamics.from_sparse(grid.to_sparse(), terminal=np.arange(64) == 5, allowed=np.eye(64, 9) == 0),
+    ]
+    reward = np.random.default_rng(0).normal(size=64)
+    for some in (members, members[2:]):
+        values = jax.vmap(lambda dynamics: kernels.soft_values(dynamics, reward, 0.9).value)(ji.Dynamics.stack(some))
+        np.testing.assert_allclose(values, ji.solve(some, reward, discount=0.9, temperature=1.0, final_value=0).value)
+    with pytest.raises(ji.InputError, match=r"stacked dynamics are for jax\.vmap"):
+        ji.solve(ji.Dynamics.stack(members), reward, horizon=2)
+
+
+def test_vmap_and_grad_work_over_probabilities(x64):
+    band, reward = ji.envs.make("double-chain", length=8).dynamics, np.arange(8.0)
+    transitions, matrix = band.to_dense(), band.to_sparse()
+    expected = finite_difference(lambda p: baseline.soft_values(p, reward, 0.8, tolerance=1e-13)[0][0], transitions)
+    assert abs(expected[0, 0, 7]) > 1  # outside the band
+    for build in (ji.Dynamics.from_dense, band.with_probabilities):
+        slope = jax.grad(lambda p, build=build: kernels.soft_values(build(p), reward, 0.8).value[0])(transitions)
+        np.testing.assert_allclose(slope, expected, atol=1e-5)
+    slope = jax.grad(lambda data: kernels.soft_values(band.with_probabilities(data), reward, 0.8).value[0])(matrix.data)
+    np.testing.assert_allclose(slope, expected.reshape(16, 8)[matrix.nonzero()], atol=1e-5)
+    several, masks = random_transitions(0, steps=(3,)), {"terminal": np.arange(4) == 3, "allowed": np.eye(4, 2) == 0}
+    values = jax.vmap(lambda p: kernels.optimal_values(ji.Dynamics.from_dense(p, **masks), -np.ones(4), 0.9).value)(
+        several
+    )
+    each = [ji.Dynamics.from_dense(p, **masks) for p in several]
+    np.testing.assert_allclose(values, ji.solve(each, -np.ones(4), discount=0.9).value, atol=1e-7)
+
+
+def test_the_log_policy_stays_finite_in_float32_and_the_likelihood_differentiates(switch):
+    masked, counts = ji.Dynamics.from_dense(switch.to_dense(), allowed=[[1, 1], [1, 0]]), np.array([[1, 2.5], [3, 0]])
+    plan = kernels.soft_values(masked, np.array([0, 1e3]), 0.9)
+    assert (plan.policy[0, 0], plan.log_policy.dtype) == (0, np.float32)
+    assert plan.log_policy[0, 0] == pytest.approx(-900, rel=1e-4)
+    np.testing.assert_array_equal(np.exp(plan.log_policy), plan.policy)
+    value, slope = jax.value_and_grad(kernels.log_likelihood, 1)(masked, np.array([0, 1e3]), counts, 0.9)
+    assert (value, *slope) == pytest.approx((-900, 0.9, -0.9), rel=1e-3)
+    policies = baseline.planning.softmax(baseline.backward(switch.to_dense(), np.array([0.0, 1]), 3, 1.0, 1.0)[1])[1]
+    for given, expected in (
+        (counts, counts * np.log(policies[0])),
+        (np.stack([counts] * 3), counts * np.log(policies)),
+    ):
+        assert kernels.log_likelihood(switch, np.array([0.0, 1]), given, horizon=3) == pytest.approx(
+            expected.sum(), rel=1e-5
+        )

@@ -76,7 +76,7 @@ def test_mixed_methods_share_a_grid_and_too_little_data_is_flagged():
     grid = ji.sweep(method=methods, horizon=[4, 12], **SMALL)
     walks = sweep_results.one_method(grid, "maxent-paper")
     assert walks.status.sel(environment=0).values.tolist() == [["fixed-steps", "too-little-data"], ["fixed-steps"] * 2]
-    assert walks.error_count.notnull().all()
+    assert (walks.error_count.notnull() == walks.converged).all()
     assert (grid.status.sel(algorithm="cloning", horizon=4) == "not-run").all()
     assert len(ji.plot.error_curves(grid).axes) == 3
 

@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 from scipy.sparse.linalg import bicgstab, spsolve
 
-Floats = NDArray[np.float64]
+from jaxirl.shapes import Floats
 
 _DENSE_SOLVE_STATES = 256
 _SPARSE_SOLVE_STATES = 1_000

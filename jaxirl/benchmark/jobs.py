@@ -15,6 +15,7 @@ from jaxirl.drivers.fitting import cases
 from jaxirl.drivers.fitting.cases import DISCOUNTS
 from jaxirl.drivers.sweeping import cells as sweep_cells
 from jaxirl.inputs.mdp import MDP
+from jaxirl.planning.timescale import Timescale
 from jaxirl.runtime.options import Runtime
 
 Options = dict[str, Any]
@@ -109,7 +110,7 @@ def _log(mdp: MDP) -> tuple[Any, Any]:
     """Three decisions a state from a soft-optimal agent, and their counts."""
     policy = ji.solve(mdp, discount=0.9, temperature=1.0)["policy"]
     demos = ji.envs.simulate(mdp, policy, episodes=max(5, 3 * mdp.dynamics.n_states // 10), length=10)
-    return demos, cases.count(demos, ji.MaxEnt(), 0, None)[0].T
+    return demos, cases.count(demos, ji.MaxEnt(), Timescale())[0].T
 
 
 def maxent(mdps: Sequence[MDP], discounts: Sequence[float], options: Options) -> Case:
@@ -164,7 +165,7 @@ def lp_sweep(task: str, environments: int, coverages: Sequence[float], options: 
     from jaxirl.baseline.lp import paper_program
 
     data = [
-        (mdp.dynamics.to_sparse(), cases.count(demos, ji.LP(), 0, None)[0].T)
+        (mdp.dynamics.to_sparse(), cases.count(demos, ji.LP(), Timescale())[0].T)
         for mdp, demos in sweep_data(task, environments, coverages)
     ]
     cells = [(*pair, discount) for pair in data for discount in DISCOUNTS]

@@ -24,14 +24,14 @@ def benchmark(
     """Check that jaxirl agrees with its NumPy baseline on this machine, then time both."""
     from jaxirl import plot
     from jaxirl.benchmark import SUITES, measure
-    from jaxirl.drivers.recording import recorded
+    from jaxirl.drivers.recording import Run, recorded
     from jaxirl.errors import require_choice
 
     require_choice("suite", suite, SUITES)
     folder, options = (out or Path("results/benchmark"), {"device": device, "precision": precision, "workers": workers})
     result = recorded(
         folder,
-        {"kind": "benchmark", "suite": suite, "only": only, **options},
+        Run("benchmark", precision, {"suite": suite, "only": only, **options}),
         overwrite,
         lambda _: measure.as_dataset(measure.run(SUITES[suite](options), only), options),
         lambda result: {"summary.csv": result.to_dataframe()},

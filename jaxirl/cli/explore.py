@@ -41,12 +41,11 @@ def explore(
 ) -> None:
     """Compare strategies for exploring an unknown environment while asking an expert."""
     from jaxirl import envs, plot
-    from jaxirl.drivers.recording import recorded
+    from jaxirl.drivers.recording import Run, recorded
     from jaxirl.errors import require_choice
     from jaxirl.experiments import aceirl
     from jaxirl.exploration.strategies import STRATEGIES
     from jaxirl.files.models import read_model
-    from jaxirl.files.ownership import file_digest
 
     names = list(dict.fromkeys(common.items(env) or ["double-chain"]))
     strategies = list(
@@ -77,19 +76,14 @@ def explore(
         "stop": "regret" if stop else None,
     }
     choices |= {"epsilon": epsilon, "delta": delta, "expert_error": expert_error}
-    settings = {
-        "kind": "explore",
-        "list of runs": runs,
-        "model": [file_digest(Path(name)) for name in models],
-        "model reading": reading or None,
-        "precision": precision,
-    }
+    settings = {"list of runs": runs, "model reading": reading or None, **choices}
+    spec = Run("explore", precision, settings, {"model": list(map(Path, models))})
     folder = out or Path("results/explore")
     with common.runtime_options(device, precision, workers, scheduler) as options:
         learned = len(names) == 1 or not models  # users' models may label their states differently
         result = recorded(
             folder,
-            settings | choices,
+            spec,
             overwrite,
             lambda store: aceirl.as_grid(aceirl.compare(runs, store, models, learned=learned, **choices, **options)),
             lambda result: {"summary.csv": aceirl.summary(result), "curves.csv": aceirl.curves(result)},

@@ -66,9 +66,8 @@ def fit(
     from jaxirl.drivers import fit_report
     from jaxirl.drivers.fitting.cross_validation import cross_validate
     from jaxirl.drivers.gathering import states_named
-    from jaxirl.drivers.recording import recorded
+    from jaxirl.drivers.recording import Run, recorded
     from jaxirl.files.models import read_features, read_log, read_model
-    from jaxirl.files.ownership import file_digest
 
     several = {"state": state, "action": action, "episode": episode, "next_state": next_state, "ignore": ignore}
     columns = {role: common.one_or_all(names) for role, names in several.items()}
@@ -84,18 +83,17 @@ def fit(
         "horizon": common.numbers("horizon", horizon, int),
         "prior": common.items(prior),
         "folds": folds,
-        "bootstrap": 0 if method == "cloning" else bootstrap,
+        "bootstrap": bootstrap,
         "seed": seed,
     }
-    files = {
-        name: path and file_digest(path) for name, path in {"log": log, "model": model, "features": features}.items()
-    }
-    settings = {"kind": "fit", "method": method, "precision": precision, **files, **columns, **form, **choices}
-    settings |= {"model reading": reading or None, "feature columns": keys or None}
+    settings = {"method": method, "model reading": reading or None, "feature columns": keys or None}
+    spec = Run(
+        "fit", precision, settings | columns | form | choices, {"log": log, "model": model, "features": features}
+    )
     folder = out or Path("results/fit")
     with common.runtime_options(device, precision, workers, scheduler) as options:
         run = partial(cross_validate, mdp, demos, method, features=table, progress=True, **choices, **options)
-        result = recorded(folder, settings, overwrite, lambda _: run(), fit_report.tables)
+        result = recorded(folder, spec, overwrite, lambda _: run(), fit_report.tables)
     typer.echo(fit_report.describe(result))
     if demos.n_episodes == len(demos) and demos.weight is None:
         typer.echo(

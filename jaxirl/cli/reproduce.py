@@ -68,13 +68,13 @@ def _horizon(folder: Path, quick: bool, overwrite: bool, options: dict[str, Any]
 
 def _aceirl(folder: Path, quick: bool, overwrite: bool, options: dict[str, Any]) -> dict[str, Any]:
     from jaxirl import plot
-    from jaxirl.drivers.recording import recorded
+    from jaxirl.drivers.recording import Run, recorded
     from jaxirl.experiments import aceirl
 
     runs, seeds = aceirl.paper_runs(quick), 10 if quick else 50
     result = recorded(
         folder,
-        {"kind": "explore", "list of runs": runs, "seeds": seeds, "precision": options["precision"]},
+        Run("explore", options["precision"], {"list of runs": runs, "seeds": seeds}),
         overwrite,
         partial(aceirl.compare, runs, seeds=seeds, **options),
         lambda result: {"summary.csv": aceirl.table_a1(result), "curves.csv": aceirl.curves(result)},

@@ -21,6 +21,8 @@ _KEYS = (
     "prior",
     "size",
     "validate",
+    "metrics",
+    "keep",
     "out",
 )
 
@@ -47,6 +49,8 @@ def sweep(
     prior: common.Priors = None,
     size: Annotated[int | None, option("The side of a built-in task's grid.", "N")] = None,
     validate: Annotated[bool | None, option("Run the paper's cross-validation too. [default: validate]")] = None,
+    metrics: Annotated[list[str] | None, option("More measures: evd, epic or starc.", "LIST")] = None,
+    keep: Annotated[list[str] | None, option("Keep each cell's reward, policy or both.", "LIST")] = None,
     config: Annotated[Path | None, option("A TOML file with these options as keys. Flags override it.", "FILE")] = None,
     dry_run: Annotated[bool, option("Only report the cells, memory and time.", None, "--dry-run")] = False,
     out: common.Out = None,
@@ -73,6 +77,8 @@ def sweep(
         "prior": common.items(prior),
         "size": size,
         "validate": validate,
+        "metrics": common.items(metrics),
+        "keep": common.items(keep),
         "out": out,
     }
     settings = (_read_config(config) if config else {}) | {

@@ -13,9 +13,12 @@ from jaxirl.errors import InputError, finite_array, require
 from jaxirl.files.results import provenance
 from jaxirl.inputs.arrays import Arranged
 from jaxirl.inputs.mdp import MDP
+from jaxirl.irl.outputs import parse
 from jaxirl.numerics import status
+from jaxirl.planning.timescale import Timescale
 from jaxirl.runtime.options import Runtime
 from jaxirl.runtime.programs import Indices, Outputs
+from jaxirl.shapes import HostArray, flip
 
 MAX_HORIZON = 1_000_000
 MAX_CELLS = 10**9
@@ -26,7 +29,7 @@ class Batched:
     """An input whose leading axes are the batch dimensions `dims`."""
 
     dims: tuple[str, ...]
-    values: NDArray[Any]
+    values: HostArray
 
     @property
     def cell_shape(self) -> tuple[int, ...]:
@@ -38,7 +41,7 @@ class Batch:
     """The product of the inputs' batch dimensions. Dimensions of one name are paired, not crossed."""
 
     sizes: dict[str, int] = field(default_factory=dict)
-    coords: dict[str, NDArray[Any]] = field(default_factory=dict)
+    coords: dict[str, HostArray] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -76,7 +79,7 @@ class Batch:
             else {}
         )
 
-    def take(self, inputs: Mapping[str, Batched], indices: Indices) -> dict[str, NDArray[Any]]:
+    def take(self, inputs: Mapping[str, Batched], indices: Indices) -> dict[str, HostArray]:
         """The inputs of some cells, stacked."""
         at = self.positions(indices)
         return {
@@ -86,38 +89,43 @@ class Batch:
             for name, item in inputs.items()
         }
 
-    def variables(self, outputs: Outputs, core_dims: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
+    def variables(self, outputs: Outputs) -> dict[str, Any]:
         """Dataset variables from stacked outputs, with `status` spelled out and `converged` beside it."""
         dims, shape = tuple(self.sizes), tuple(self.sizes.values())
         variables: dict[str, Any] = {}
-        for name, values in outputs.items():
-            values = values.reshape(shape + values.shape[1:])
-            core = core_dims.get(name, ())
-            if core[-2:] == ("state", "action"):
-                values = values.swapaxes(-1, -2)
+        for key, values in outputs.items():
+            (name, core), values = parse(key), values.reshape(shape + values.shape[1:])
+            if core[-2:] == ("action", "state"):
+                core, values = (*core[:-2], "state", "action"), flip(values)
             if name == "status":
                 variables["converged"] = xr.Variable(dims, np.asarray(status.usable(values)))
-            if name.endswith("status"):  # fastpath, or pandas would inspect every label
-                variables[name] = xr.Variable(dims, status.labels(values), fastpath=True)
+                variables[name] = xr.Variable(dims, status.labels(values), fastpath=True)  # or pandas inspects each
             else:
                 variables[name] = xr.Variable(dims + core, values)
         return variables
 
 
-def timescales(batch: Batch, discount: Any, horizon: Any) -> tuple[Batched, Batched | None]:
-    """The discount, which is 1 where only a horizon is given, and the horizon."""
+def timescales(batch: Batch, discount: Any, horizon: Any) -> dict[str, Batched]:
+    """The discount, which is 1 where only a horizon is given, and any horizon."""
     require(discount is not None or horizon is not None, "give a discount, a horizon, or both")
     discounts = batch.axis("discount", 1.0 if discount is None else discount)
     outside = discounts.values[(discounts.values < 0) | (discounts.values > 1)]
     if len(outside):
         raise InputError(f"a discount must lie between 0 and 1, not {outside[0]:g}")
     if horizon is None:
-        return discounts, None
+        return {"discount": discounts}
     horizons = batch.axis("horizon", horizon)
     wrong = horizons.values[(horizons.values < 1) | (horizons.values > MAX_HORIZON) | (horizons.values % 1 != 0)]
     if len(wrong):
         raise InputError(f"a horizon must be a whole number from 1 to {MAX_HORIZON:,}, not {wrong[0]:.10g}")
-    return discounts, Batched(horizons.dims, horizons.values.astype(np.int32))
+    return {"discount": discounts, "horizon": Batched(horizons.dims, horizons.values.astype(np.int32))}
+
+
+def static_timescale(settings: Mapping[str, Batched], kind: str) -> Timescale:
+    """What the cells share, where `kind` says what a horizon means."""
+    if "horizon" in settings:
+        return Timescale(kind=kind, steps=int(settings["horizon"].values.max()))
+    return Timescale(undiscounted=bool(settings["discount"].values.max() == 1))
 
 
 def check_timescales(mdp: MDP, discounts: Batched, longest: int | None) -> None:
@@ -176,6 +184,7 @@ def dataset(
     return xr.Dataset(variables, coords, provenance(kind, settings | {"precision": runtime.precision}, device))
 
 
-def scalar_coords(**axes: Batched | None) -> dict[str, Any]:
+def scalar_coords(settings: Mapping[str, Batched]) -> dict[str, Any]:
     """Record the settings that are single numbers as scalar coordinates, as `.sel` would."""
-    return {name: axis.values for name, axis in axes.items() if axis is not None and not axis.dims}
+    names = [name for name in ("discount", "horizon", "temperature") if name in settings]
+    return {name: settings[name].values for name in names if not settings[name].dims}

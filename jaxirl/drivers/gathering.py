@@ -15,6 +15,7 @@ from jaxirl.inputs.demonstrations import CUT_OFF, ENDED, Demonstrations
 from jaxirl.inputs.estimation import estimate_dynamics, require_discrete
 from jaxirl.inputs.features import as_labelled
 from jaxirl.inputs.mdp import MDP, in_one_order
+from jaxirl.inputs.occupancy import Occupancy
 from jaxirl.inputs.tables import is_table
 
 
@@ -44,24 +45,28 @@ def as_models(models: Sequence[Any], known_states: Any = ()) -> list[MDP]:
     return [read[id(model)] for model in models]
 
 
-def states_named(logs: Sequence[Demonstrations], features: Any) -> labels.Labels:
+def states_named(logs: Sequence[Any], features: Any) -> labels.Labels:
     """The states that other inputs vouch for, so that a model's reader does not take them for slips."""
-    named = [log.states for log in logs]
+    named = [log.states for log in logs if isinstance(log, Demonstrations)]
     if isinstance(features, xr.DataArray) and "state" in features.indexes:
         named.append(labels.as_labels(features.indexes["state"]))
-    return np.concatenate(named)
+    return np.concatenate(named or [np.empty(0)])
 
 
 def with_logs(
     models: Sequence[Any], logs: Sequence[Any], features: Any, myopic: bool
-) -> list[tuple[MDP, Demonstrations]]:
+) -> Sequence[tuple[MDP, Demonstrations | Occupancy]]:
     """Each environment's MDP, with the features, and its log in that MDP's numbering.
 
     Where the models are None, they are counted from the logs. A `myopic` agent needs no next states for that.
     """
-    read = {key: as_demonstrations(log) for key, log in {id(log): log for log in logs}.items()}
+    read = {
+        key: log if isinstance(log, Occupancy) else as_demonstrations(log)
+        for key, log in {id(log): log for log in logs}.items()
+    }
     logs, features = [read[id(log)] for log in logs], as_labelled(features)
     if all(model is None for model in models):
+        require(not any(isinstance(log, Occupancy) for log in logs), "an occupancy measure needs a model")
         return _estimated(logs, features, myopic)
     require(all(model is not None for model in models), "give a model for every log, or for none")
     mdps = as_models(models, states_named(list(read.values()), features))
@@ -70,7 +75,7 @@ def with_logs(
     else:
         mdps = [mdp if features is mdp.features else with_feature_table(mdp, features) for mdp in in_one_order(mdps)]
         mdps = in_one_order(mdps, with_features=True)
-    return [(mdp, log.on(mdp)) for mdp, log in zip(mdps, logs, strict=True)]
+    return [(mdp, log if isinstance(log, Occupancy) else log.on(mdp)) for mdp, log in zip(mdps, logs, strict=True)]
 
 
 def _estimated(logs: Sequence[Demonstrations], features: Any, myopic: bool) -> list[tuple[MDP, Demonstrations]]:

@@ -11,6 +11,7 @@ from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.model.packing import aligned_zeros
 from jaxirl.model.storage import Band
+from jaxirl.shapes import Floats
 
 MOVES = np.array([(down, right) for down in (-1, 0, 1) for right in (-1, 0, 1)])
 SLIP = 0.1
@@ -35,7 +36,7 @@ def grid_dynamics(size: int) -> Dynamics:
     return Dynamics(Band(probs, tuple((MOVES @ (size, 1)).tolist())))
 
 
-def _grid_mdp(size: int, reward: NDArray[np.float64], features: NDArray[np.float64] | None) -> MDP:
+def _grid_mdp(size: int, reward: Floats, features: Floats | None) -> MDP:
     return MDP(grid_dynamics(size), reward, np.full(size**2, size**-2.0), features, grid=(size, size))
 
 
@@ -57,7 +58,7 @@ def objectworld(rng: np.random.Generator, *, linear: bool, size: int = 10, objec
     cells = _cells(rng, size, max(2, size**2 // 10) if objects is None else objects)
     inner, outer = rng.integers(2, size=(2, len(cells)))
 
-    def distance(to: NDArray[np.bool_], norm: int) -> NDArray[np.float64]:
+    def distance(to: NDArray[np.bool_], norm: int) -> Floats:
         from scipy.spatial import KDTree  # slow to import, and gridworlds do without it
 
         positions = np.stack(np.divmod(np.arange(size**2), size), axis=1)

@@ -3,14 +3,14 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxirl.errors import require
 from jaxirl.inputs.mdp import MDP
 from jaxirl.model.dynamics import Dynamics
+from jaxirl.shapes import HostArray
 
 
-def _mdp(transitions: NDArray[Any], reward: Any, start: Any, horizon: int, **extra: Any) -> MDP:
+def _mdp(transitions: HostArray, reward: Any, start: Any, horizon: int, **extra: Any) -> MDP:
     return MDP(Dynamics.from_dense(transitions), reward, start / np.sum(start), horizon=horizon, **extra)
 
 

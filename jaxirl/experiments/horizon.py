@@ -39,7 +39,7 @@ def comparison(grid: xr.Dataset) -> pd.DataFrame:
             for at, figure in zip(columns, figures, strict=True):
                 cell = {"task": task, "coverage": coverage, x: at}
                 if all(value in case.indexes[name] for name, value in cell.items()):
-                    ours = case["error_count"].sel(cell).values
+                    ours = case["error_count"].sel(cell).dropna("environment").values
                     error = ours.std(ddof=1) * np.sqrt(1 / ours.size + 1 / published.ENVIRONMENTS)
                     rows.append((method, task, coverage, at, figure, ours.mean(), (ours.mean() - figure) / error))
     return pd.DataFrame(rows, columns=["algorithm", "task", "coverage", "timescale", "published", "ours", "z"])

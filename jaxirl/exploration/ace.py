@@ -19,6 +19,7 @@ from jaxirl.numerics.loops import iterate, sum_rows
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import finite
 from jaxirl.planning.evaluation import uniform_policy
+from jaxirl.shapes import Scalar
 
 _PASSES = 8  # between certificates
 
@@ -28,7 +29,7 @@ class Game(NamedTuple):
 
     scale: Array
     counts: Array
-    growth: Any
+    growth: Scalar
     bonus: Any = 0.0
     allowed: Array | None = None  # the actions that a plausible policy may take
     plausible: Plausible | None = None
@@ -60,7 +61,7 @@ class _State(NamedTuple):
     passes: Array
 
 
-def game(visits: Array, delta: Any, growth: Any) -> Game:
+def game(visits: Array, delta: Scalar, growth: Scalar) -> Game:
     """Appendix C.6: the width once each count has grown by `growth` times the explorer's occupancy."""
     return Game(bounds.unit_width(visits, delta), jnp.maximum(visits, 1), growth)
 
@@ -77,9 +78,9 @@ def solve_ace(
     game: Game,
     *,
     free: bool = False,
-    tolerance: Any = 1e-3,
-    min_iterations: Any = 0,
-    max_iterations: Any = 20_000,
+    tolerance: Scalar = 1e-3,
+    min_iterations: Scalar = 0,
+    max_iterations: Scalar = 20_000,
 ) -> Ace:
     """Solve to a relative duality gap. With `free`, mu is any allocation of H samples: a generative model."""
     steps, plausible = len(game.scale), game.plausible

@@ -11,6 +11,7 @@ from jaxirl.numerics.linear import matmul
 from jaxirl.numerics.loops import argmax_rows, iterate, select
 from jaxirl.planning import backups, finite
 from jaxirl.planning.evaluation import one_hot_policy
+from jaxirl.shapes import Scalar
 
 _MAX_CUTS = 50
 
@@ -22,24 +23,24 @@ class Plausible(NamedTuple):
     floor: Array
 
 
-def remaining(like: Array, r_max: Any = 1.0) -> Array:
+def remaining(like: Array, r_max: Scalar = 1.0) -> Array:
     """`(H - h) r_max`, the most that can still be earned."""
     return jnp.arange(len(like), 0, -1, dtype=like.dtype)[:, None, None] * r_max
 
 
-def unit_width(visits: Array, delta: Any, r_max: Any = 1.0) -> Array:
+def unit_width(visits: Array, delta: Scalar, r_max: Scalar = 1.0) -> Array:
     """`2 (H - h) r_max sqrt(2 log(24 S A H n^2 / delta))`: the width before it is divided by `sqrt(n)`."""
     log_term = jnp.log(24 * visits.size / delta) + 2 * jnp.log(jnp.maximum(visits, 1))
     return 2 * remaining(visits, r_max) * jnp.sqrt(2 * log_term)
 
 
-def width(visits: Array, delta: Any, r_max: Any = 1.0, clip: bool = True) -> Array:
+def width(visits: Array, delta: Scalar, r_max: Scalar = 1.0, clip: bool = True) -> Array:
     """Definition C.12: how far an estimated reward can be from a feasible one."""
     raw = unit_width(visits, delta, r_max) / jnp.sqrt(jnp.maximum(visits, 1))
     return jnp.minimum(raw, remaining(visits, r_max)) if clip else raw
 
 
-def error_bound(dynamics: Dynamics, widths: Array, r_max: Any = 1.0, plausible: Array | None = None) -> Array:
+def error_bound(dynamics: Dynamics, widths: Array, r_max: Scalar = 1.0, plausible: Array | None = None) -> Array:
     """(EB1), the error of any policy's Q-values; or (EB2), where only the `plausible` actions may follow."""
     cap = remaining(widths, r_max)
 
@@ -70,7 +71,7 @@ def best_visits(dynamics: Dynamics, start: Array, reward: Array) -> Array:
     return finite.forward(dynamics, one_hot_policy(jax.vmap(argmax_rows)(dynamics.restrict(q)), q), start, len(q))
 
 
-def plausible_set(dynamics: Dynamics, start: Array, reward: Array, epsilon: Any) -> Plausible:
+def plausible_set(dynamics: Dynamics, start: Array, reward: Array, epsilon: Scalar) -> Plausible:
     """The policies within `10 epsilon` of optimal for the estimated reward (Section 4.2)."""
     return Plausible(reward, best_return(dynamics, start, reward) - 10 * epsilon)
 

@@ -9,16 +9,47 @@ from jax import Array
 from jaxirl.exploration import bounds
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.model.storage import Spread
+from jaxirl.shapes import Scalar, Table, flip
 
 
 class Knowledge(NamedTuple):
-    """A strategy's whole state, and so its checkpoint."""
+    """What an explorer has seen. `visits`, `expert` and `reward` are `[H, S, A]`, and `start` is `[S]`.
+
+    `visits` counts samples, and `expert` how often the expert named each action. `reward` is the latest estimate.
+    """
 
     counts: Dynamics  # per-step storage that holds counts of transitions in place of probabilities
-    visits: Array  # [H, A, S]; more than the counts add up to where episodes ended
-    expert: Array  # [H, A, S]: how often the expert named each action
-    start: Array  # [S]
-    reward: Array  # [H, A, S], the latest estimate
+    visits_t: Array  # [H, A, S], as are the others that end in _t; more than the counts add up to where episodes ended
+    expert_t: Array
+    start: Array
+    reward_t: Array
+
+    @property
+    def visits(self) -> Table:
+        return flip(self.visits_t)
+
+    @property
+    def expert(self) -> Table:
+        return flip(self.expert_t)
+
+    @property
+    def reward(self) -> Table:
+        return flip(self.reward_t)
+
+    def model(self, prior_weight: float = 1.0, pooling: float = 0.0) -> Dynamics:
+        """Per-step frequencies, after `prior_weight` pseudo-counts spread evenly. An unseen pair is uniform.
+
+        With `pooling`, each step borrows up to that many pseudo-counts from the frequencies of all steps. Its
+        own counts outgrow them, so the estimate is consistent for per-step dynamics too.
+        """
+        layout, counts, visits = self.counts, self.counts.table, self.visits_t
+        if pooling:
+            borrowed = jnp.minimum(1, pooling / jnp.maximum(visits.sum(0), 1))
+            counts, visits = counts + borrowed[:, None] * counts.sum(0), visits + borrowed * visits.sum(0)
+        prior = jnp.where(visits > 0, prior_weight, 1).astype(visits.dtype)
+        uniform = jnp.full(visits.shape[1:], 1 / layout.n_states, visits.dtype)
+        spread = Spread(layout.live(prior / (visits + prior)), uniform)
+        return replace(layout.with_table(counts / (visits + prior)[:, :, None]), extras=(spread,))
 
 
 class Observations(NamedTuple):
@@ -32,44 +63,20 @@ class Observations(NamedTuple):
     weight: Any  # 0 marks padding
 
 
-def blank(layout: Dynamics, start: Array, horizon: int) -> Knowledge:
-    """Nothing seen yet. Of `layout`, only the storage's shape and the masks are used, never a probability."""
-    probs = jnp.zeros((horizon, *layout.storage.probs.shape[-3:]), start.dtype)
-    zeros = probs[:, :, 0]
-    return Knowledge(replace(layout, storage=replace(layout.storage, probs=probs)), zeros, zeros, start, zeros)
-
-
 def record(knowledge: Knowledge, seen: Observations) -> Knowledge:
-    storage = knowledge.counts.storage
-    probs = storage.probs.at[seen.step, seen.action, seen.slot, seen.state].add(seen.weight, mode="drop")
+    probs = knowledge.counts.table.at[seen.step, seen.action, seen.slot, seen.state].add(seen.weight, mode="drop")
     return knowledge._replace(
-        counts=replace(knowledge.counts, storage=replace(storage, probs=probs)),
-        visits=knowledge.visits.at[seen.step, seen.action, seen.state].add(seen.weight),
-        expert=knowledge.expert.at[seen.step, seen.expert_action, seen.state].add(seen.weight),
+        counts=knowledge.counts.with_table(probs),
+        visits_t=knowledge.visits_t.at[seen.step, seen.action, seen.state].add(seen.weight),
+        expert_t=knowledge.expert_t.at[seen.step, seen.expert_action, seen.state].add(seen.weight),
     )
 
 
-def estimate(knowledge: Knowledge, prior_weight: float, pooling: float = 0.0) -> Dynamics:
-    """Frequencies, after `prior_weight` pseudo-counts spread over all successors. An unseen pair is uniform.
-
-    With `pooling`, each step borrows up to that many pseudo-counts from the frequencies of all steps. Its
-    own counts outgrow them, so the estimate is consistent for per-step dynamics too.
-    """
-    layout, counts, visits = knowledge.counts, knowledge.counts.storage.probs, knowledge.visits
-    if pooling:
-        borrowed = jnp.minimum(1, pooling / jnp.maximum(visits.sum(0), 1))
-        counts, visits = counts + borrowed[:, None] * counts.sum(0), visits + borrowed * visits.sum(0)
-    prior = jnp.where(visits > 0, prior_weight, 1).astype(visits.dtype)
-    uniform = jnp.full(visits.shape[1:], 1 / layout.n_states, visits.dtype)
-    storage = replace(layout.storage, probs=counts / (visits + prior)[:, :, None])
-    return replace(layout, storage=storage, extras=(Spread(layout.live(prior / (visits + prior)), uniform),))
-
-
-def accuracy(knowledge: Knowledge, delta: Any, generative: bool) -> Array:
+def accuracy(knowledge: Knowledge, delta: Scalar, generative: bool) -> Array:
     """The paper's guarantee, in units of the largest reward: from plain per-step counts, whatever the strategy."""
     layout = knowledge.counts
-    widths = layout.live(layout.restrict(bounds.width(knowledge.visits, delta), 0))
+    widths = layout.live(layout.restrict(bounds.width(knowledge.visits_t, delta), 0))
     if generative:
         return bounds.generative_accuracy(widths)
-    model = estimate(knowledge, 0.0)
+    model = knowledge.model(0.0)
     return bounds.accuracy(model, knowledge.start, bounds.error_bound(model, widths))

@@ -1,4 +1,4 @@
-"""The IRL step of an exploration strategy: from knowledge and an estimated model to a reward `[H, A, S]`."""
+"""The IRL step of an exploration strategy: from knowledge and an estimated model to a reward `[H, S, A]`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,13 +13,15 @@ from jax import Array, lax
 from jaxirl.exploration.ace import normalised
 from jaxirl.exploration.knowledge import Knowledge
 from jaxirl.irl.maxent import MaxEnt
-from jaxirl.irl.method import Setting
+from jaxirl.irl.method import Problem
 from jaxirl.irl.priors import Prior
 from jaxirl.irl.rewards import RewardFunction
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.loops import max_rows, sum_rows
 from jaxirl.planning import backups, finite
 from jaxirl.planning.evaluation import uniform_policy
+from jaxirl.planning.timescale import DEADLINE, Timescale
+from jaxirl.shapes import flip
 
 Learner = Callable[[Knowledge, Dynamics], Array]
 
@@ -42,8 +44,8 @@ class OccupancyMatching:
     decay: float = 0.01
 
     def __call__(self, knowledge: Knowledge, model: Dynamics) -> Array:
-        horizon, start = len(knowledge.expert), knowledge.start
-        wanted = finite.forward(model, normalised(knowledge.expert, uniform_policy(model)), start, horizon)
+        horizon, start = len(knowledge.expert_t), knowledge.start
+        wanted = finite.forward(model, normalised(knowledge.expert_t, uniform_policy(model)), start, horizon)
         optimiser = optax.chain(optax.add_decayed_weights(self.decay), optax.sgd(1.0))
 
         def own_return(_: Array, q: Array) -> Array:
@@ -57,19 +59,19 @@ class OccupancyMatching:
             return optax.apply_updates(reward, updates), memory
 
         zeros = jnp.zeros_like(wanted)
-        return unit_range(lax.fori_loop(0, self.steps, step, (zeros, optimiser.init(zeros)))[0])
+        return flip(unit_range(lax.fori_loop(0, self.steps, step, (zeros, optimiser.init(zeros)))[0]))
 
 
 def clone(knowledge: Knowledge, model: Dynamics) -> Array:
     """Reward 1 for the expert's commonest action at this step and state, or else in this state."""
-    known = knowledge.expert.sum(1, keepdims=True) > 0
-    counts = jnp.where(known, knowledge.expert, knowledge.expert.sum(0))
-    return (counts == counts.max(1, keepdims=True)).astype(counts.dtype)
+    known = knowledge.expert_t.sum(1, keepdims=True) > 0
+    counts = jnp.where(known, knowledge.expert_t, knowledge.expert_t.sum(0))
+    return flip((counts == counts.max(1, keepdims=True)).astype(counts.dtype))
 
 
 def evidence(knowledge: Knowledge) -> Array:
     """Log-odds for each action being the expert's, at a slip rate estimated from repeated answers."""
-    counts = knowledge.expert
+    counts = knowledge.expert_t
     asked = counts.sum(1)
     slips = ((asked - counts.max(1)).sum() + 0.1) / (jnp.maximum(asked - 1, 0).sum() + 10)
     odds = (1 - slips) / slips * max(counts.shape[1] - 1, 1)
@@ -92,17 +94,17 @@ class CorrectedMaxEnt:
     method: MaxEnt | None = None
 
     def __call__(self, knowledge: Knowledge, model: Dynamics) -> Array:
-        horizon, n_actions, n_states = knowledge.expert.shape
+        horizon, n_actions, n_states = knowledge.expert_t.shape
         additive = RewardFunction(_state_plus_action, (np.zeros(n_states), np.zeros(n_actions)))
         method = self.method or MaxEnt(prior=_STATE_PRIOR, reward=additive, deadline=True, tolerance=1e-2, max_steps=40)
         # Asking twice in one place says no more about the reward, only about the expert's slips.
-        answers = normalised(knowledge.expert, jnp.zeros(()))
-        setting = Setting(1.0, horizon, jnp.asarray(Prior.of(method.prior).parameters, answers.dtype))
-        fit = method.fit(model, None, answers, setting, horizon)
-        reward = jnp.broadcast_to(fit["reward"], answers.shape)
+        answers = normalised(knowledge.expert_t, jnp.zeros(()))
+        prior = jax.tree.map(lambda x: jnp.asarray(x, answers.dtype), Prior.of(method.prior).penalty)
+        fit: Any = method.fit(Problem(model, flip(answers), Timescale(1.0, horizon, DEADLINE, horizon), prior=prior))
+        reward = jnp.broadcast_to(fit.reward.T, answers.shape)
         # What the expert did in a state at other steps counts for less than one answer at this step.
         elsewhere = normalised(answers.sum(0, keepdims=True), jnp.zeros(()))
-        belief = jnp.maximum(fit["log_policy"], -_MOST_SURPRISE) + _OTHER_STEPS * elsewhere + evidence(knowledge)
+        belief = jnp.maximum(flip(fit.log_policy), -_MOST_SURPRISE) + _OTHER_STEPS * elsewhere + evidence(knowledge)
         belief = model.restrict(belief)
         chosen = (belief == belief.max(1, keepdims=True)) | ~elsewhere.any(1, keepdims=True)
 
@@ -110,4 +112,4 @@ class CorrectedMaxEnt:
             return max_rows(jnp.where(chosen[h], model.restrict(q), -jnp.inf))
 
         value, q = finite.backward(model, reward, best_chosen, horizon)
-        return unit_range(reward - jnp.where(chosen, 0, jnp.maximum(q - value[:, None] + _LEAD, 0)))
+        return flip(unit_range(reward - jnp.where(chosen, 0, jnp.maximum(q - value[:, None] + _LEAD, 0))))

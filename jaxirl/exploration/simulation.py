@@ -1,6 +1,6 @@
 """The whole exploration loop against a known MDP: explore, count, estimate, fit, bound, evaluate."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +10,14 @@ from jax import Array, lax
 from jaxirl.exploration import bounds
 from jaxirl.exploration import knowledge as know
 from jaxirl.exploration.knowledge import Knowledge, Observations
-from jaxirl.exploration.strategies import Proposal, Strategy, pick_ties
+from jaxirl.exploration.strategies import Proposal, Strategy, pick_ties, proposed, updated
+from jaxirl.identity import ByValue
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import matmul
 from jaxirl.numerics.loops import iterate
 from jaxirl.planning import finite
 from jaxirl.planning.evaluation import uniform_policy
+from jaxirl.shapes import Scalar
 
 ROUNDS = 32  # in one call; the host resumes from the knowledge, so the budget does not shape the program
 _LANES = 16  # episodes sampled at once
@@ -37,7 +39,7 @@ def draw(chances: Array, uniform: Array, complete: bool = True) -> Array:
 
 
 def cells_to_sample(
-    table: Array, independent: bool, index: Any, total: Any, key: Array, offset: Array
+    table: Array, independent: bool, index: Any, total: Scalar, key: Array, offset: Array
 ) -> tuple[Array, ...]:
     """The step, action and state of samples `index` out of `total`: drawn at random, or dealt out in proportion."""
     ladder = jnp.cumsum(table.ravel())
@@ -55,7 +57,7 @@ def collect(
 ) -> Knowledge:
     """Record `episodes` episodes, or as many samples from the generative model."""
     dynamics, horizon, dtype = world.dynamics, len(world.reward), world.start.dtype
-    probs, successors = dynamics.storage.probs, jnp.asarray(dynamics.storage.successors()[0], jnp.int32)
+    probs, successors = dynamics.table, dynamics.successors()
     key, offset_key = jax.random.split(key)
     offset = jax.random.uniform(offset_key, (), jnp.float32, minval=0.001, maxval=0.999).astype(dtype)
 
@@ -96,11 +98,11 @@ def collect(
 class Rounds:
     """Up to ROUNDS rounds of one seed, as a kernel. Its outputs are the next call's inputs."""
 
-    strategy: Strategy
+    strategy: ByValue[Strategy]
 
     def __call__(self, shared: Any, cell: Any) -> dict[str, Any]:
-        (layout, settings), strategy = shared, self.strategy
-        dynamics = replace(layout, storage=replace(layout.storage, probs=cell["probs"]))
+        (layout, settings), strategy = shared, self.strategy.value
+        dynamics = layout.with_table(cell["probs"])
         reward, start, horizon = cell["true_reward"], cell["start"], len(cell["true_reward"])
         episodes, delta = settings["episodes"], settings["delta"]
         expert_key, key = jax.random.split(jax.random.key(cell["seed"], impl="threefry2x32"))
@@ -113,14 +115,14 @@ class Rounds:
 
         def plan(knowledge: Knowledge) -> Array:
             return finite.finite_plan(
-                strategy.model(knowledge), knowledge.reward if strategy.irl else reward, horizon
+                strategy.model(knowledge), knowledge.reward_t if strategy.irl else reward, horizon
             ).policy
 
         def play(state: tuple[Knowledge, Array, Array, Array]) -> tuple[Knowledge, Array, Array, Array]:
             knowledge, curves, played, _ = state
             propose_key, sample_key, tie_key = jax.random.split(jax.random.fold_in(key, cell["rounds"] + played), 3)
-            proposal = strategy.propose(knowledge, episodes.astype(start.dtype), delta, propose_key)
-            knowledge = strategy.update(collect(strategy, world, knowledge, proposal, episodes, sample_key))
+            proposal = proposed(strategy, knowledge, episodes.astype(start.dtype), delta, propose_key)
+            knowledge = updated(strategy, collect(strategy, world, knowledge, proposal, episodes, sample_key))
             policy = plan(knowledge)
             policy = jnp.where(settings["random_ties"], pick_ties(policy, tie_key), policy)
             earned = matmul(start, finite.policy_values(dynamics, policy, reward, horizon)[0][0])
@@ -131,17 +133,15 @@ class Rounds:
             stop = (regret < settings["threshold"]) | (accuracy <= settings["epsilon"])
             return (knowledge, curves.at[played].set(jnp.stack([regret, accuracy, proposal.gap])), played + 1, stop)
 
-        knowledge = strategy.init(dynamics, start, horizon)
-        counts = replace(knowledge.counts, storage=replace(dynamics.storage, probs=cell["counts"]))
-        knowledge = knowledge._replace(counts=counts, **{name: cell[name] for name in ("visits", "expert", "reward")})
+        knowledge = Knowledge(layout.with_table(cell["counts"]), cell["visits"], cell["expert"], start, cell["reward"])
         first = (knowledge, jnp.full((ROUNDS, 3), jnp.nan, start.dtype), jnp.int32(0), jnp.array(False))
         limit = jnp.minimum(ROUNDS, settings["rounds"] - cell["rounds"])
         (knowledge, curves, played, stopped), _ = iterate(play, first, lambda state: state[3], limit)
         return {
-            "counts": knowledge.counts.storage.probs,
-            "visits": knowledge.visits,
-            "expert": knowledge.expert,
-            "reward": knowledge.reward,
+            "counts": knowledge.counts.table,
+            "visits": knowledge.visits_t,
+            "expert": knowledge.expert_t,
+            "reward": knowledge.reward_t,
             "policy": plan(knowledge),
             "curves": curves,
             "rounds": cell["rounds"] + played,

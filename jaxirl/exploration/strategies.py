@@ -1,10 +1,11 @@
-"""Exploration strategies, behind one protocol: `init`, then `propose` and `update` in turn."""
+"""Exploration strategies: each proposes where to go next."""
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxirl.errors import require, require_choice
@@ -17,42 +18,88 @@ from jaxirl.irl.maxent import MaxEnt
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.planning import finite
 from jaxirl.planning.evaluation import one_hot_policy, uniform_policy
+from jaxirl.shapes import Scalar, Table, flip
 
 # Within a run, (ACE) gets a bounded effort; results report the largest gap that remained.
 _EFFORT: dict[str, Any] = {"tolerance": 1e-3, "min_iterations": 32, "max_iterations": 96}
 
 
 class Proposal(NamedTuple):
-    """A policy `[H, A, S]` to run; or, with a generative model, weights by which to sample those cells."""
+    """What `propose` may return in place of a bare table: with it, the relative duality gap of the (ACE) behind it."""
 
-    table: Array
-    gap: Any = 0.0  # the relative duality gap of the (ACE) behind it
+    table: Table
+    gap: Scalar = 0.0
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Strategy:
-    """The estimates that all strategies share. `irl` is None where the reward is given only afterwards."""
+    """Subclass this and write `propose`. It is compiled if JAX can trace it, and otherwise called with NumPy arrays.
 
-    irl: Learner | None = field(default_factory=learners.OccupancyMatching)
+    `irl` learns the reward after each round: a function from the `Knowledge` and the estimated dynamics to a reward
+    `[H, S, A]`, or None where the reward is given only afterwards. The class attribute `generative` says that the
+    strategy samples any step, state and action that it likes. `name` is by default the class's.
+    """
+
+    irl: Learner | None = learners.OccupancyMatching()  # noqa: RUF009  (frozen)
 
     name: ClassVar[str]
     generative: ClassVar[bool] = False
     independent: ClassVar[bool] = False  # whether cells are drawn with replacement, or dealt out in proportion
 
-    def init(self, layout: Dynamics, start: Array, horizon: int) -> Knowledge:
-        return know.blank(layout, start, horizon)
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            cls.name = cls.__name__
 
     def model(self, knowledge: Knowledge) -> Dynamics:
-        return know.estimate(knowledge, knowledge.counts.n_states)
+        """The dynamics with which to fit and to plan."""
+        return knowledge.model(knowledge.counts.n_states)
 
-    def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
-        raise NotImplementedError
+    def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Table | Proposal:
+        """Weights `[H, S, A]`, or `[S, A]` for all steps: of each state's actions, or if `generative` of all cells."""
+        raise NotImplementedError(f"{self.name} needs a method propose(self, knowledge, episodes, delta, key)")
 
-    def update(self, knowledge: Knowledge) -> Knowledge:
-        """Fit the reward again, once a round's observations are recorded."""
-        if self.irl is None:
-            return knowledge
-        return knowledge._replace(reward=self.irl(knowledge, self.model(knowledge)))
+
+def _table(what: str, knowledge: Knowledge, table: Any) -> Array:
+    shape = knowledge.visits.shape
+    require(
+        np.shape(table) in (shape, shape[1:]),
+        f"{what} has shape {list(np.shape(table))}; it must be [H, S, A], {list(shape)}",
+    )
+    return flip(jnp.broadcast_to(jnp.asarray(table, knowledge.start.dtype), shape))
+
+
+def proposed(strategy: Strategy, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
+    """The strategy's proposal with the state axis last, over allowed actions only."""
+
+    def call(knowledge: Knowledge, *rest: Any) -> Proposal:
+        proposal = strategy.propose(knowledge, *rest)
+        table, gap = proposal if isinstance(proposal, Proposal) else Proposal(proposal)
+        return Proposal(_table(f"{strategy.name}'s proposal", knowledge, table), gap)
+
+    def on_host(*arguments: Any) -> Any:
+        *rest, bits = jax.tree.map(np.array, arguments)
+        return np.asarray(call(*rest, jax.random.wrap_key_data(bits, impl="threefry2x32")).table, np.float32)
+
+    try:
+        table, gap = call(knowledge, episodes, delta, key)
+    except (TypeError, jax.errors.JAXIndexError):  # what NumPy makes of a tracer; a real fault comes up again
+        like = jax.ShapeDtypeStruct(knowledge.visits_t.shape, jnp.float32)
+        table = jax.pure_callback(
+            on_host, like, knowledge, episodes, delta, jax.random.key_data(key), vmap_method="sequential"
+        )
+        table, gap = table.astype(knowledge.start.dtype), 0.0
+    table = knowledge.counts.restrict(jnp.maximum(table, 0), 0)
+    return Proposal(
+        knowledge.counts.live(table) if strategy.generative else normalised(table, _anything(knowledge)), gap
+    )
+
+
+def updated(strategy: Strategy, knowledge: Knowledge) -> Knowledge:
+    """Fit the reward again, once a round's observations are recorded."""
+    if strategy.irl is None:
+        return knowledge
+    reward = strategy.irl(knowledge, strategy.model(knowledge))
+    return knowledge._replace(reward_t=_table("the reward from irl", knowledge, reward))
 
 
 def pick_ties(policy: Array, key: Array) -> Array:
@@ -62,15 +109,15 @@ def pick_ties(policy: Array, key: Array) -> Array:
 
 
 def _anything(knowledge: Knowledge) -> Array:
-    return jnp.broadcast_to(uniform_policy(knowledge.counts), knowledge.visits.shape)
+    return jnp.broadcast_to(uniform_policy(knowledge.counts), knowledge.visits_t.shape)
 
 
 def _any_cell(knowledge: Knowledge) -> Array:
-    return knowledge.counts.live(_anything(knowledge) > 0).astype(knowledge.visits.dtype)
+    return knowledge.counts.live(_anything(knowledge) > 0).astype(knowledge.visits_t.dtype)
 
 
 def _most_uncertain(model: Dynamics, knowledge: Knowledge, delta: Array) -> Array:
-    widths = bounds.width(knowledge.visits, delta, clip=False)
+    widths = bounds.width(knowledge.visits_t, delta, clip=False)
     return finite.finite_plan(model, widths, len(widths)).policy
 
 
@@ -85,7 +132,7 @@ class Random(Strategy):
     name: ClassVar[str] = "random"
 
     def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
-        return Proposal(_anything(knowledge))
+        return Proposal(flip(_anything(knowledge)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +142,7 @@ class Greedy(Strategy):
     name: ClassVar[str] = "greedy"
 
     def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
-        return Proposal(pick_ties(_most_uncertain(self.model(knowledge), knowledge, delta), key))
+        return Proposal(flip(pick_ties(_most_uncertain(self.model(knowledge), knowledge, delta), key)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,11 +153,11 @@ class PaperAceIRL(Strategy):
 
     def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
         model, start = self.model(knowledge), knowledge.start
-        epsilon = jnp.minimum(len(knowledge.visits) / 10, know.accuracy(knowledge, delta, False) / 4)
-        plausible = bounds.plausible_set(model, start, knowledge.reward, epsilon)
-        played = game(knowledge.visits, delta, 1.0)._replace(bonus=knowledge.reward, plausible=plausible)
+        epsilon = jnp.minimum(len(knowledge.visits_t) / 10, know.accuracy(knowledge, delta, False) / 4)
+        plausible = bounds.plausible_set(model, start, knowledge.reward_t, epsilon)
+        played = game(knowledge.visits_t, delta, 1.0)._replace(bonus=knowledge.reward_t, plausible=plausible)
         ace = solve_ace(model, start, played, **_EFFORT)
-        return Proposal(ace.policy, _gap(ace))
+        return Proposal(flip(ace.policy), _gap(ace))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,8 +169,8 @@ class AceRF(Strategy):
     name: ClassVar[str] = "ace-rf"
 
     def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
-        ace = solve_ace(self.model(knowledge), knowledge.start, game(knowledge.visits, delta, episodes), **_EFFORT)
-        return Proposal(ace.policy, _gap(ace))
+        ace = solve_ace(self.model(knowledge), knowledge.start, game(knowledge.visits_t, delta, episodes), **_EFFORT)
+        return Proposal(flip(ace.policy), _gap(ace))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +178,7 @@ class AceIRL(Strategy):
     """Active exploration for IRL, with only the policies that agree with the expert counted as plausible.
 
     `irl` is the step that learns the reward: a `MaxEnt(deadline=True)`, or any JAX function from the
-    knowledge and the estimated dynamics to a reward `[H, A, S]`.
+    knowledge and the estimated dynamics to a reward `[H, S, A]`.
     """
 
     irl: Any = field(default_factory=learners.CorrectedMaxEnt)
@@ -153,20 +200,20 @@ class AceIRL(Strategy):
         return PaperAceIRL(**options)
 
     def model(self, knowledge: Knowledge) -> Dynamics:
-        return know.estimate(knowledge, prior_weight=0.1, pooling=20.0)
+        return knowledge.model(prior_weight=0.1, pooling=20.0)
 
     def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
-        model, start, visits = self.model(knowledge), knowledge.start, knowledge.visits
+        model, start, visits = self.model(knowledge), knowledge.start, knowledge.visits_t
         horizon = len(visits)
-        _, q = finite.best_values(model, knowledge.reward, horizon)
+        _, q = finite.best_values(model, knowledge.reward_t, horizon)
         q = model.restrict(q)
-        settled = knowledge.expert.sum((0, 1)) > 0
+        settled = knowledge.expert_t.sum((0, 1)) > 0
         allowed = (q >= q.max(1, keepdims=True) - 1e-6) | ~settled
         ace = solve_ace(model, start, game(visits, delta, episodes)._replace(allowed=allowed), **_EFFORT)
         # The guarantee covers every action, so in time half of the samples go wherever the width is.
         share = visits.sum() / (2 * visits.sum() + 10 * visits.size)
         anywhere = finite.forward(model, _most_uncertain(model, knowledge, delta), start, horizon)
-        return Proposal(normalised((1 - share) * ace.visits + share * anywhere, ace.policy), _gap(ace))
+        return Proposal(flip(normalised((1 - share) * ace.visits + share * anywhere, ace.policy)), _gap(ace))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,7 +226,7 @@ class FollowExpert(Strategy):
 
     def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
         anything = _anything(knowledge)
-        return Proposal(normalised(learners.clone(knowledge, knowledge.counts) * anything, anything))
+        return Proposal(flip(normalised(flip(learners.clone(knowledge, knowledge.counts)) * anything, anything)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,7 +238,7 @@ class Uniform(Strategy):
     independent: ClassVar[bool] = True
 
     def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
-        return Proposal(_any_cell(knowledge))
+        return Proposal(flip(_any_cell(knowledge)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,14 +254,14 @@ class Travel(Strategy):
         require_choice("rounding", self.rounding, ("faithful", "published"))
 
     def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
-        played = game(knowledge.visits, delta, episodes)._replace(bonus=knowledge.reward)
+        played = game(knowledge.visits_t, delta, episodes)._replace(bonus=knowledge.reward_t)
         ace = solve_ace(self.model(knowledge), knowledge.start, played, free=True, **_EFFORT)
         allocation, cells = ace.visits * episodes, _any_cell(knowledge)
         if self.rounding == "published":  # its solver leaves a trace in every cell, which rounds up to 1
             return Proposal(
-                trimmed(jnp.maximum(jnp.ceil(allocation), 1) * cells, episodes * len(cells), key), _gap(ace)
+                flip(trimmed(jnp.maximum(jnp.ceil(allocation), 1) * cells, episodes * len(cells), key)), _gap(ace)
             )
-        return Proposal(allocation * cells, _gap(ace))
+        return Proposal(flip(allocation * cells), _gap(ace))
 
 
 def trimmed(counts: Array, budget: Array, key: Array) -> Array:

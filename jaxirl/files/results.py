@@ -14,9 +14,10 @@ import xarray as xr
 
 import jaxirl
 from jaxirl.errors import InputError, require
+from jaxirl.files.agents import with_agent
 from jaxirl.files.atomic import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _INTEGRITY = "integrity"
 
 _VERSIONS = json.dumps({"jaxirl": jaxirl.__version__} | {name: version(name) for name in ("jax", "optax", "numpy")})
@@ -95,7 +96,7 @@ def load(path: str | Path) -> xr.Dataset:
         found <= FORMAT_VERSION,
         f"{path} has format {found}, from a newer jaxirl; this one reads up to {FORMAT_VERSION}",
     )
-    return result
+    return with_agent(result)
 
 
 def _as_text(cell: Any) -> Any:

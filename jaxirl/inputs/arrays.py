@@ -14,6 +14,7 @@ from jaxirl.inputs.labels import Labels
 from jaxirl.inputs.sheets import name_key
 from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics
+from jaxirl.shapes import Floats
 
 TABLE = ("step", "state", "action")
 _AXES = (*TABLE, "next_state")
@@ -22,7 +23,7 @@ _AXES = (*TABLE, "next_state")
 class Arranged(NamedTuple):
     """Numbers in the model's order: first any `batch` axes, each with its labels or None, then one cell's."""
 
-    values: NDArray[np.float64]
+    values: Floats
     batch: Mapping[str, Any]
     dims: tuple[str, ...] | None = None  # of one cell, where the input named them
 
@@ -30,7 +31,7 @@ class Arranged(NamedTuple):
     def cell_shape(self) -> tuple[int, ...]:
         return self.values.shape[len(self.batch) :]
 
-    def alone(self, name: str) -> NDArray[np.float64]:
+    def alone(self, name: str) -> Floats:
         require(not self.batch, f"here the {name} cannot have the dimension {', '.join(self.batch)}")
         return self.values
 

@@ -15,6 +15,7 @@ from jaxirl.inputs.logs import CUT_OFF, ENDED
 from jaxirl.inputs.mdp import MDP
 from jaxirl.inputs.sheets import Format
 from jaxirl.inputs.tables import Codes, Names, Table, as_list
+from jaxirl.shapes import Floats, HostArray
 
 __all__ = ["CUT_OFF", "ENDED", "Codes", "Demonstrations"]
 
@@ -31,12 +32,13 @@ class Demonstrations:
     action_code: Codes
     next_code: Codes
     episode: Codes  # numbered from 0, in order
-    states: NDArray[Any]
-    actions: NDArray[Any]
+    states: HostArray
+    actions: HostArray
     rows: pd.Index  # what an error message calls each row
     check_steps: bool = True
-    weight: NDArray[np.float64] | None = None
+    weight: Floats | None = None
     rewards: Table | None = None  # one column, read only if someone plans with it
+    episodes: HostArray | None = None  # their names, where they have any
 
     @classmethod
     def from_arrays(
@@ -116,7 +118,9 @@ class Demonstrations:
         log = logs.decisions(table, roles, check_labels)
         rewards = replace(log.table, frame=log.table.frame.iloc[:, roles["reward"]]) if "reward" in roles else None
         codes = log.state, log.action, log.following, log.episode
-        demos = cls(*codes, log.states, log.actions, log.table.frame.index, check_steps, log.weight, rewards)
+        demos = cls(
+            *codes, log.states, log.actions, log.table.frame.index, check_steps, log.weight, rewards, log.episodes
+        )
         demos = (demos if log.order is None else demos._take(log.order))._linked()
         if demos.weight is None or demos.weight.all():
             return demos
@@ -129,7 +133,7 @@ class Demonstrations:
         np.copyto(next_code, self.state_code[1:], where=inside & (next_code == CUT_OFF))
         return self
 
-    def _take(self, rows: NDArray[Any]) -> Self:
+    def _take(self, rows: HostArray) -> Self:
         names = ("state_code", "action_code", "next_code", "episode", "rows", "weight")
         taken = {name: values[rows] for name in names if (values := getattr(self, name)) is not None}
         return replace(self, **taken, rewards=None if self.rewards is None else self.rewards.take(rows))
@@ -154,11 +158,11 @@ class Demonstrations:
         )
 
     @property
-    def state(self) -> NDArray[Any]:
+    def state(self) -> HostArray:
         return self.states[self.state_code]
 
     @property
-    def action(self) -> NDArray[Any]:
+    def action(self) -> HostArray:
         return self.actions[self.action_code]
 
     @property
@@ -180,7 +184,7 @@ class Demonstrations:
         return self.action_code.astype(np.int64) * len(self.states) + self.state_code
 
     @property
-    def weights(self) -> NDArray[np.float64]:
+    def weights(self) -> Floats:
         return np.ones(len(self)) if self.weight is None else self.weight
 
     @property
@@ -192,7 +196,7 @@ class Demonstrations:
         bounds = np.append(0, np.cumsum(self.lengths))
         return sparse.csr_array((self.weights, places, bounds), shape=(self.n_episodes, size), copy=True)
 
-    def total(self, places: Codes, size: int) -> NDArray[Any]:
+    def total(self, places: Codes, size: int) -> HostArray:
         """The weight of the decisions in each place."""
         return np.bincount(places, self.weight, size)
 
@@ -205,7 +209,8 @@ class Demonstrations:
     def subset(self, keep: NDArray[np.bool_]) -> Self:
         """The decisions where `keep` is true, with the same labels."""
         part = self._take(keep)
-        return replace(part, episode=np.unique(part.episode, return_inverse=True)[1])
+        kept, episode = np.unique(part.episode, return_inverse=True)
+        return replace(part, episode=episode, episodes=None if self.episodes is None else self.episodes[kept])
 
     def to_table(self) -> pd.DataFrame:
         """A table that `from_table` reads back, given `weight='weight'` if there are weights."""
@@ -217,7 +222,7 @@ class Demonstrations:
         table = table if self.rewards is None else table.assign(reward=self.rewards.frame.iloc[:, 0].array)
         return table if self.weight is None else table.assign(weight=self.weight)
 
-    def relabelled(self, states: NDArray[Any], actions: NDArray[Any]) -> Self:
+    def relabelled(self, states: HostArray, actions: HostArray) -> Self:
         """These decisions, numbered by their labels' positions in `states` and `actions`."""
         places = labels.locate(self.states, states)
         state, action = places[self.state_code], labels.locate(self.actions, actions)[self.action_code]
@@ -271,7 +276,7 @@ def _columns(name: str, values: Any) -> pd.DataFrame:
     return frame.set_axis([name] * frame.shape[1], axis=1)
 
 
-def _outside(what: str, logged: NDArray[Any], known: NDArray[Any]) -> str:
+def _outside(what: str, logged: HostArray, known: HostArray) -> str:
     if labels.numbered(known):
         hint = f"; an MDP can label its {what}" if logged.dtype.kind == "U" else ""
         return f"is out of range: the model's {what} are 0 to {len(known) - 1}{hint}"

@@ -16,6 +16,7 @@ from jaxirl.limits import require_memory
 from jaxirl.model import packing
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.model.storage import Spread
+from jaxirl.shapes import HostArray
 
 # Past these numbers of labels, one sign of a measurement or an identifier, or both signs, refuse a column.
 _LABELS_WITH_ONE_SIGN, _LABELS_WITH_BOTH = 20_000, 1_000
@@ -35,7 +36,7 @@ def require_discrete(demos: Demonstrations) -> None:
 
 
 def estimate_dynamics(
-    demos: Demonstrations, allowed: NDArray[np.bool_] | None = None, copies: NDArray[Any] | None = None
+    demos: Demonstrations, allowed: NDArray[np.bool_] | None = None, copies: HostArray | None = None
 ) -> list[Dynamics]:
     """The model counted from every row; or one for each row of `copies`, which says how often each episode counts.
 
@@ -79,7 +80,7 @@ def estimate_dynamics(
     return [model(index) for index in range(len(counts))]
 
 
-def _frequencies(counts: NDArray[Any]) -> NDArray[np.floating]:
+def _frequencies(counts: HostArray) -> NDArray[np.floating]:
     counts = np.where(counts.any(1, keepdims=True), counts, counts.sum(0))
     return counts / counts.sum(1, keepdims=True)
 

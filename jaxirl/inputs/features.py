@@ -6,7 +6,6 @@ from typing import Any, Unpack
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import NDArray
 
 from jaxirl.errors import InputError, finite_array, require
 from jaxirl.inputs import labels as label
@@ -15,6 +14,7 @@ from jaxirl.inputs.labels import Labels
 from jaxirl.inputs.sheets import Format, name_key
 from jaxirl.inputs.tables import Names, Table, as_list, is_table
 from jaxirl.limits import require_memory
+from jaxirl.shapes import Floats
 
 _NAMELESS = re.compile(r"|unnamed:_\d+")
 _REMARKS = re.compile(r"(\w*_)?(remark|note|comment|description|memo|source)s?")
@@ -95,7 +95,7 @@ def as_labelled(features: Any) -> Any:
 
 def arranged_features(
     matcher: Matcher, features: Any, names: Any, extra_ok: bool = False
-) -> tuple[NDArray[np.float64], Labels | None]:
+) -> tuple[Floats, Labels | None]:
     """`[S, F]` or `[S, A, F]`, and the names: the features' own where they have any, or else those given."""
     features, dynamics = as_labelled(features), matcher.dynamics
     pairs = (dynamics.n_states, dynamics.n_actions)

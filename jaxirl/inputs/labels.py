@@ -11,7 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-Labels = NDArray[Any]
+from jaxirl.shapes import HostArray
+
+Labels = HostArray
 
 _INTEGER = r"^-?(0|[1-9][0-9]{0,17})(\.0+)?$"
 _EXPONENT = r"^-?[0-9](\.[0-9]+)?[eE][-+][0-9]{1,2}$"  # with its sign, as R and spreadsheets write it

@@ -12,6 +12,7 @@ from jaxirl.errors import InputError, require
 from jaxirl.inputs.labels import Labels, matches
 from jaxirl.inputs.sheets import name_key
 from jaxirl.inputs.tables import Codes, Table
+from jaxirl.shapes import Floats, HostArray
 
 # What `next_code` holds where no next state is known.
 CUT_OFF = -1
@@ -40,10 +41,11 @@ class Decisions(NamedTuple):
     action: Codes
     following: Codes
     episode: Codes
-    weight: NDArray[np.float64] | None
+    weight: Floats | None
     order: Codes | None  # what groups them by episode and sorts those by step; None if they are so already
     states: Labels
     actions: Labels
+    episodes: Labels | None
 
 
 def decisions(table: Table, roles: Mapping[str, list[int]], check_labels: bool) -> Decisions:
@@ -56,15 +58,16 @@ def decisions(table: Table, roles: Mapping[str, list[int]], check_labels: bool) 
     following = given_next[0].copy() if given_next else np.full(len(table), CUT_OFF, state.dtype)
     if "ended" in roles:
         following[table.flags(roles["ended"][0])] = ENDED
+    names: Any
     if "episode" in roles:
         (episode,), names = table.encode(roles["episode"])
         if check_labels and names.dtype.kind == "U" and len(table) > 10:
             _check_numbering(table, episode, names)
         order = _order(table, roles, episode)
     else:
-        episode, order = np.arange(len(table), dtype=np.int32), None
+        episode, order, names = np.arange(len(table), dtype=np.int32), None, None
     weight = _weights(table, roles, [state, action, following])
-    return Decisions(table, state, action, following, episode, weight, order, states, actions)
+    return Decisions(table, state, action, following, episode, weight, order, states, actions, names)
 
 
 def _check_numbering(table: Table, episode: Codes, names: Labels) -> None:
@@ -73,7 +76,7 @@ def _check_numbering(table: Table, episode: Codes, names: Labels) -> None:
         table.refuse(rows, f"the episode is {names[words].item()!r}, where every other row has a number")
 
 
-def _weights(table: Table, roles: Mapping[str, list[int]], codes: list[Codes]) -> NDArray[np.float64] | None:
+def _weights(table: Table, roles: Mapping[str, list[int]], codes: list[Codes]) -> Floats | None:
     at = roles["weight"][0] if "weight" in roles else None
     for column in table.unclaimed(roles) if at is None else ():
         name, key = table.name(column), name_key(table.name(column))
@@ -101,7 +104,7 @@ def _weights(table: Table, roles: Mapping[str, list[int]], codes: list[Codes]) -
     return weight
 
 
-def _times(table: Table, at: int) -> NDArray[Any]:
+def _times(table: Table, at: int) -> HostArray:
     if table.share_of_numbers(at) > 0.5:
         return table.numbers(at)
     codes, values = table.cells(at)

@@ -46,6 +46,7 @@ class MDP:
             isinstance(dynamics, Dynamics),
             f"expected Dynamics, not {type(dynamics).__name__}; build them with Dynamics.from_dense or from_sparse",
         )
+        _ = dynamics.n_steps  # refuses a stack
         states, actions = (
             _labels("states", self.states, dynamics.n_states),
             _labels("actions", self.actions, dynamics.n_actions),

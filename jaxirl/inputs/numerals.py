@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from jaxirl.inputs.labels import Labels, matches
+from jaxirl.shapes import Floats
 
 FLAGS = dict.fromkeys(("1", "true", "yes", "t", "y"), 1.0) | dict.fromkeys(("0", "false", "no", "f", "n"), 0.0)
 
@@ -17,7 +18,7 @@ _GROUPED = r"^[-+]?[1-9][0-9]{0,2}([, '][0-9]{3})+(\.[0-9]*)?$"
 _SWAP = str.maketrans(",.", ".,")
 
 
-def parse(texts: Labels, mark: str = ".") -> NDArray[np.float64]:
+def parse(texts: Labels, mark: str = ".") -> Floats:
     """NaN where a text is no number with this decimal mark."""
     cells = pa.array([text.translate(_SWAP) for text in texts.tolist()] if mark == "," else texts, pa.string())
     numbers, simple = np.full(len(texts), np.nan), matches(cells, _PLAIN)
@@ -38,7 +39,7 @@ def _spelled(text: str) -> float:
     return float(text) if re.match(_PLAIN, text) else np.nan
 
 
-def either_way(texts: Labels) -> NDArray[np.float64]:
+def either_way(texts: Labels) -> Floats:
     numbers = parse(texts)
     return np.where(np.isnan(numbers), parse(texts, ","), numbers) if matches(texts, ",").any() else numbers
 

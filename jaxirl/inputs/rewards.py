@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 
 from jaxirl.errors import InputError, require
@@ -11,6 +10,7 @@ from jaxirl.inputs.arrays import TABLE, Arranged, Matcher
 from jaxirl.inputs.labels import Labels
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.model.validation import axis_order
+from jaxirl.shapes import Floats
 
 BY_STEP = "TSA"
 _CORE = (*TABLE, "next_state")
@@ -66,7 +66,7 @@ def depends_on_arrival(value: Any, order: str | None) -> bool:
     return order is not None or hasattr(value, "keys") or "next_state" in getattr(value, "dims", ())
 
 
-def _expected(dynamics: Dynamics, values: NDArray[np.float64]) -> NDArray[np.float64]:
+def _expected(dynamics: Dynamics, values: Floats) -> Floats:
     """`[..., steps, S, A, S']`, where an axis may have one entry, to `[..., steps, S, A]`."""
     batch, given = values.shape[:-4], values.shape[-4]
     steps = min((count for count in (given, dynamics.n_steps or 1) if count > 1), default=1)
@@ -79,7 +79,7 @@ def _expected(dynamics: Dynamics, values: NDArray[np.float64]) -> NDArray[np.flo
     return np.stack(means, axis=1).reshape(*batch, steps, dynamics.n_states, dynamics.n_actions)
 
 
-def refuse_dropped(dynamics: Dynamics, states: Labels, rows: NDArray[np.float64]) -> None:
+def refuse_dropped(dynamics: Dynamics, states: Labels, rows: Floats) -> None:
     """No action is taken in a terminal state, so a reward there must be 0, or the cost that most states have.
 
     `rows` is `[..., S, A]` or `[..., S, 1]`.

@@ -15,6 +15,7 @@ from jaxirl.inputs import labels as label
 from jaxirl.inputs import numerals, sheets
 from jaxirl.inputs.labels import Labels
 from jaxirl.inputs.sheets import Format, name_key
+from jaxirl.shapes import Floats
 
 Codes = NDArray[np.integer]
 Names = str | Sequence[str] | None
@@ -195,7 +196,7 @@ class Table:
         columns = (sample.cells(at, blank_ok=True).values for at in range(self.frame.shape[1]))
         return {numerals.decimal_mark(values) for values in columns if values.dtype.kind == "U"} - {""}
 
-    def numbers(self, at: int, infinite_ok: bool = False) -> NDArray[np.float64]:
+    def numbers(self, at: int, infinite_ok: bool = False) -> Floats:
         """Percentages, fractions, either decimal mark and true or false all count."""
         codes, values = self.cells(at)
         if values.dtype.kind == "U":

@@ -17,6 +17,7 @@ from jaxirl.inputs.mdp import MDP
 from jaxirl.inputs.tables import Codes, Table
 from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics
+from jaxirl.shapes import Floats
 
 USUAL = logs.USUAL | {"probability": ["probability"], "ended": ["ended", "terminated", "done"]}
 _MOST_ROUNDING = 0.03  # of a pair's sum, however many rows it has
@@ -100,7 +101,7 @@ def _refuse_arrival(table: Table, successor: Codes, states: Labels, faulty: NDAr
     table.refuse(rows, f"the next state {states[successor[rows.argmax()]].item()!r} {cause}")
 
 
-def _rounding(decimals: Codes, pair: Codes, probs: NDArray[np.float64]) -> NDArray[np.float64]:
+def _rounding(decimals: Codes, pair: Codes, probs: Floats) -> Floats:
     """For each row, how far its pair's sum may be off: half of the last place shown, for each of the pair's rows."""
     shown = np.full(pair.max() + 1, 2)  # 0.5 and 0.4 are a mistake, not rounding
     np.maximum.at(shown, pair, decimals)

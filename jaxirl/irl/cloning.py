@@ -1,16 +1,12 @@
 """Behaviour cloning: the baseline that uses neither dynamics nor a reward."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import jax.numpy as jnp
-from jax import Array
 
 from jaxirl.errors import require
-from jaxirl.irl.method import Method, Setting
-from jaxirl.model.dynamics import Dynamics
+from jaxirl.irl.method import Fit, Method, Problem
 from jaxirl.numerics.loops import sum_rows
-from jaxirl.numerics.status import Status
 from jaxirl.planning.evaluation import uniform_policy
 
 
@@ -20,26 +16,13 @@ class Cloning(Method):
 
     smoothing: float = 1.0
 
-    soft: ClassVar[bool] = True
+    name, temperature, uses_features, uses_model = "cloning", 1.0, False, False
 
     def __post_init__(self) -> None:
         require(self.smoothing > 0, f"smoothing must be positive, not {self.smoothing}")
 
-    @property
-    def name(self) -> str:
-        return "cloning"
-
-    def fit(
-        self, dynamics: Dynamics, features: Array | None, counts: Array, setting: Setting, steps: int | None
-    ) -> dict[str, Array]:
-        smoothed = counts[0] + self.smoothing * uniform_policy(dynamics)
+    def fit(self, problem: Problem) -> Fit:
+        smoothed = problem.counts.T + self.smoothing * uniform_policy(problem.dynamics)
         policy = smoothed / sum_rows(smoothed)
-        log_policy = jnp.log(dynamics.restrict(policy, 1))
-        likelihood = (counts[0] * log_policy).sum()
-        return {
-            "policy": policy,
-            "log_policy": log_policy,
-            "log_likelihood": likelihood,
-            "objective": likelihood,
-            "status": jnp.int32(Status.CONVERGED),
-        }
+        likelihood = (problem.counts.T * jnp.log(problem.dynamics.restrict(policy, 1))).sum()
+        return Fit(policy=policy.T, log_likelihood=likelihood, objective=likelihood)

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxirl.numerics.linear import cholesky, cholesky_solve, largest, matmul
 from jaxirl.numerics.loops import iterate, select
+from jaxirl.shapes import Scalar
 
 _SUFFICIENT_DECREASE = 1e-4
 _SHORTEST_STEP = 1e-12
@@ -21,7 +22,7 @@ class Evaluation(NamedTuple):
     loss: Array
     noise: Array  # the rounding error of the loss
     gradient: Array
-    curvature: Any  # the Fisher matrix, or None
+    curvature: Scalar  # the Fisher matrix, or None
     log_policy: Array
     inner: Any  # the solved inner problem, from which the next evaluation starts
 
@@ -49,6 +50,11 @@ def scale_by_curvature() -> optax.GradientTransformationExtraArgs:
         return cholesky_solve(cholesky(curvature + jnp.diag(ridge(curvature))), gradient), state
 
     return optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), update)  # type: ignore[arg-type]
+
+
+def as_transformation(optimiser: Any) -> optax.GradientTransformation:
+    """Wrappers such as `optax.MultiSteps` are not transformations themselves."""
+    return optimiser.gradient_transformation() if hasattr(optimiser, "gradient_transformation") else optimiser
 
 
 def minimise(

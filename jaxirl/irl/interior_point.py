@@ -7,16 +7,17 @@ eliminated, and the normal matrix is S x S, summed from one small block per stat
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxirl.irl.normal_equations import normal_solver
-from jaxirl.model.storage import Dense
+from jaxirl.model.storage import Storage
 from jaxirl.numerics.linear import largest
 from jaxirl.numerics.loops import iterate, select, sum_rows
+from jaxirl.shapes import Scalar
 
 MAX_STEPS = 80
 
@@ -24,14 +25,14 @@ MAX_STEPS = 80
 class Program(NamedTuple):
     """Minimise `cost V + helper_cost u + curvature |V|^2 / 2` where `rows V + links u >= bounds`."""
 
-    rows: Dense  # [J, K, S] coefficients, in the storage of the dynamics
+    rows: Storage  # [J, K, S] coefficients, in the storage of the dynamics
     links: Array  # [M, J, S]
     bounds: Array  # [J, S]
     active: Array  # [J, S]; the other constraints do not exist
     cost: Array  # [S]
     helper_cost: Array  # [M, S]
-    curvature: Any
-    radius: Any  # no feasible variable is larger; lets infeasibility be proved
+    curvature: Scalar
+    radius: Scalar  # no feasible variable is larger; lets infeasibility be proved
 
 
 class Solution(NamedTuple):
@@ -125,7 +126,7 @@ def minimise(program: Program) -> Solution:
 
         return direction
 
-    def longest(point: _Point, move: _Point, fraction: Any) -> tuple[Array, Array]:
+    def longest(point: _Point, move: _Point, fraction: Scalar) -> tuple[Array, Array]:
         primal = (-move.slack / point.slack).max()
         dual = (-move.dual / jnp.where(active, point.dual, 1)).max()
         return fraction / jnp.maximum(primal, fraction), fraction / jnp.maximum(dual, fraction)

@@ -10,15 +10,17 @@ from jax import Array
 from jaxirl.errors import require
 from jaxirl.irl import interior_point
 from jaxirl.irl.interior_point import Program, Solution
-from jaxirl.irl.method import Method, Setting
-from jaxirl.irl.normal_equations import DENSE_STATES, with_own_slot
+from jaxirl.irl.method import Fit, Method, Problem
+from jaxirl.irl.normal_equations import DENSE_STATES
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.model.storage import Dense
+from jaxirl.model.storage import Storage
 from jaxirl.numerics.linear import largest
 from jaxirl.numerics.loops import UNROLL_LIMIT, iterate, sum_rows
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups
 from jaxirl.planning.optimal import optimal_plan
+from jaxirl.planning.timescale import DISCOUNTED, Timescale
+from jaxirl.shapes import Scalar
 from jaxirl.theory.feasible import expert_estimate
 
 PAPER_MARGIN = 1e-3
@@ -27,15 +29,16 @@ _TIE = 1e-4  # in margins; smaller leads are the solver's noise
 
 @dataclass(frozen=True)
 class _LinearProgram(Method):
-    def check(self, dynamics: Dynamics, discounts: Any, horizons: Any) -> None:
-        require(horizons is None, f"{self.name} takes a discount, not a horizon")
-        require(np.max(discounts) < 1, f"{self.name} needs a discount below 1")
+    temperature, uses_features, timescales = 0.0, False, (DISCOUNTED,)
+
+    def check(self, dynamics: Dynamics, timescale: Timescale) -> None:
+        require(np.max(timescale.discount) < 1, f"{self.name} needs a discount below 1")
 
     def prepare(self, dynamics: Dynamics) -> Dynamics:
         return dynamics.regular
 
-    def cell_bytes(self, dynamics: Dynamics, n_features: int, steps: int | None) -> int:
-        n_actions, width, n_states = dynamics.storage.probs.shape
+    def cell_bytes(self, dynamics: Dynamics, n_weights: int, steps: int | None) -> int:
+        n_actions, width, n_states = dynamics.table.shape
         rows = 8 * (2 * n_actions + 4) * n_states
         if n_states > DENSE_STATES and width < n_states:
             return 16 * rows * width + 200 * int(n_states**1.5)  # fill-in, as on a grid
@@ -54,17 +57,15 @@ class LP(_LinearProgram):
     slack_cost: float = 0.1
     tie_break: float = 0.01
 
+    name = "lp"
+
     @staticmethod
     def paper(*, l1_penalty: float = 0.0, margin: float | None = None) -> "PaperLP":
         """The LP as published. With Ng and Russell's `l1_penalty`, the margin is theirs too: 0."""
         return PaperLP(l1_penalty, (0.0 if l1_penalty else PAPER_MARGIN) if margin is None else margin)
 
-    @property
-    def name(self) -> str:
-        return "lp"
-
-    def program_for(self, dynamics: Dynamics, counts: Array, discount: Any) -> Program:
-        table, itself = with_own_slot(dynamics)
+    def program_for(self, dynamics: Dynamics, counts: Array, discount: Scalar) -> Program:
+        table, itself = dynamics.slots()
         shown, dtype = counts > 0, counts.dtype
         seen = shown.any(0)
         expert = sum_rows(table.probs * (shown / jnp.maximum(shown.sum(0), 1).astype(dtype))[:, None])
@@ -79,25 +80,25 @@ class LP(_LinearProgram):
         cost = jnp.full(dynamics.n_states, price, dtype)
         return _assemble(table, blocks, cost, seen[None], self.tie_break * (1 - discount) * price, jnp.inf)
 
-    def fit(
-        self, dynamics: Dynamics, features: Array | None, counts: Array, setting: Setting, steps: int | None
-    ) -> dict[str, Array]:
-        solution = interior_point.minimise(self.program_for(dynamics, counts[0], setting.discount))
-        value, shown = dynamics.live(solution.value), counts[0] > 0
-        ahead = setting.discount * dynamics.expect(value)
+    def fit(self, problem: Problem) -> Fit:
+        dynamics, counts, discount = problem.dynamics.regular, problem.counts.T, problem.discount
+
+        solution = interior_point.minimise(self.program_for(dynamics, counts, discount))
+        value, shown = dynamics.live(solution.value), counts > 0
+        ahead = discount * dynamics.expect(value)
         # Lemma 4.3: with R = V + advantage - discount * P V, V is the optimal value in the true dynamics.
         advantage = dynamics.restrict(ahead - backups.hard_max(dynamics, ahead), 0)
-        gap = jnp.maximum(setting.discount, 0.01) / 100
-        advantage = jnp.where(advantage > -_TIE * setting.discount, 0, advantage)
+        gap = jnp.maximum(discount, 0.01) / 100
+        advantage = jnp.where(advantage > -_TIE * discount, 0, advantage)
         advantage = jnp.where(shown, 0, jnp.where(shown.any(0), jnp.minimum(advantage, -gap), advantage))
         reward = dynamics.live(dynamics.restrict(value + advantage - ahead, 0))
-        return {
-            "reward": reward / jnp.maximum(largest(reward), gap),
-            "policy": backups.greedy_policy(dynamics, advantage),
-            "objective": solution.objective,
-            "iterations": solution.steps,
-            "status": first_status((~solution.solved, _failure(solution))),
-        }
+        return Fit(
+            reward=(reward / jnp.maximum(largest(reward), gap)).T,
+            policy=backups.greedy_policy(dynamics, advantage).T,
+            objective=solution.objective,
+            iterations=solution.steps,
+            status=first_status((~solution.solved, _failure(solution))),
+        )
 
 
 @dataclass(frozen=True)
@@ -107,15 +108,13 @@ class PaperLP(_LinearProgram):
     l1_penalty: float
     margin: float
 
+    name = "lp-paper"
+
     def __post_init__(self) -> None:
         require(self.l1_penalty >= 0 and self.margin >= 0, "l1_penalty and margin must be at least 0")
 
-    @property
-    def name(self) -> str:
-        return "lp-paper"
-
-    def program_for(self, dynamics: Dynamics, counts: Array, discount: Any, margin: Any) -> Program:
-        table, itself = with_own_slot(dynamics)
+    def program_for(self, dynamics: Dynamics, counts: Array, discount: Scalar, margin: Scalar) -> Program:
+        table, itself = dynamics.slots()
         chosen = expert_estimate(counts)
         expert = sum_rows(table.probs * chosen[:, None])
         leads, reward = expert - table.probs, (itself - discount * expert)[None]
@@ -133,12 +132,12 @@ class PaperLP(_LinearProgram):
             costs.append(jnp.full_like(costs[0], self.l1_penalty))
         return _assemble(table, blocks, 0 * costs[0], jnp.stack(costs), 0.0, 2 / (1 - discount))
 
-    def fit(
-        self, dynamics: Dynamics, features: Array | None, counts: Array, setting: Setting, steps: int | None
-    ) -> dict[str, Array]:
+    def fit(self, problem: Problem) -> Fit:
+        dynamics, counts, discount = problem.dynamics.regular, problem.counts.T, problem.discount
+
         def attempt(before: Solution) -> Solution:
             margin = jnp.where(before.infeasible, 0, jnp.asarray(self.margin, counts.dtype))
-            solution = interior_point.minimise(self.program_for(dynamics, counts[0], setting.discount, margin))
+            solution = interior_point.minimise(self.program_for(dynamics, counts, discount, margin))
             return solution._replace(steps=solution.steps + before.steps)
 
         # A loop, so that the solver is compiled once for both attempts.
@@ -146,21 +145,21 @@ class PaperLP(_LinearProgram):
         blank = Solution(zeros[0], zeros, zeros[0, 0], jnp.int32(0), no, no)
         solution, attempts = iterate(attempt, blank, lambda s: (s.steps > 0) & ~s.infeasible, 2)
         value = dynamics.live(solution.value)
-        reward = value - setting.discount * sum_rows(expert_estimate(counts[0]) * dynamics.expect(value))
-        plan = optimal_plan(dynamics, reward, setting.discount)
+        reward = value - discount * sum_rows(expert_estimate(counts) * dynamics.expect(value))
+        plan = optimal_plan(dynamics, reward, discount)
         status = first_status(
             (~solution.solved, _failure(solution)),
             (plan.status != Status.CONVERGED, plan.status),
             (largest(reward) < 1e-6, Status.DEGENERATE),
             (attempts > 1, Status.MARGIN_DROPPED),
         )
-        return {
-            "reward": reward,
-            "policy": plan.policy,
-            "objective": -solution.objective,
-            "iterations": solution.steps,
-            "status": status,
-        }
+        return Fit(
+            reward=reward.T,
+            policy=plan.policy.T,
+            objective=-solution.objective,
+            iterations=solution.steps,
+            status=status,
+        )
 
 
 def _failure(solution: Solution) -> Array:
@@ -175,7 +174,9 @@ def _rivals(dynamics: Dynamics, leads: Array, shown: Array) -> Array:
     return dynamics.restrict(distinct & ~shown & shown.any(0), False)
 
 
-def _assemble(table: Dense, blocks: list[Any], cost: Array, helper_cost: Array, curvature: Any, radius: Any) -> Program:
+def _assemble(
+    table: Storage, blocks: list[Any], cost: Array, helper_cost: Array, curvature: Scalar, radius: Scalar
+) -> Program:
     """Stack blocks of `(rows[J, K, S], a coefficient per helper, bound, active)`."""
 
     def stacked(part: Any, dtype: Any) -> Array:

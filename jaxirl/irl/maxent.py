@@ -1,8 +1,11 @@
 """Maximum causal entropy IRL: the reward under which a soft-optimal agent best explains the log."""
 
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -11,17 +14,32 @@ from jax import Array
 from jaxirl.errors import require, require_choice, require_count
 from jaxirl.inputs.demonstrations import ENDED, Codes, Demonstrations
 from jaxirl.irl import descent, maxent_values
-from jaxirl.irl.maxent_loss import Loss, score_bytes
+from jaxirl.irl.maxent_loss import Loss, MeasureLoss, VisitLoss, score_bytes
 from jaxirl.irl.maxent_paper import PaperMaxEnt
-from jaxirl.irl.method import Method, Setting
+from jaxirl.irl.method import Fit, Method, Problem
 from jaxirl.irl.priors import Prior
-from jaxirl.irl.rewards import RewardFunction, reward_model
+from jaxirl.irl.rewards import RewardFunction
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import largest
 from jaxirl.numerics.status import Status, first_status
+from jaxirl.planning.backups import NEVER
+from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, LOOKAHEAD, Timescale
+from jaxirl.shapes import Scalar, flip
 
+AUTO_PRIORS = ("gaussian(1)", "gaussian(10)", "sparse(3)", "sparse(30)")
+AUTO_PRIOR_WEIGHTS = 16  # with fewer weights, a weak prior serves, and keeps intervals honest
 FISHER_PARAMETERS = 64  # with more, L-BFGS's many cheap steps win
 SCORE_BYTES = 2e8  # the most memory for the derivatives of the policy in every parameter
+
+
+class _Search(NamedTuple):
+    """What to minimise, from where and by which steps, and how its variables give the parameters."""
+
+    evaluate: Callable[[Array, Any], descent.Evaluation]
+    start: Array
+    direction: optax.GradientTransformation
+    decode: Callable[[Array], tuple[Array, ...]] = lambda params: (params,)
+    status: Scalar = Status.CONVERGED
 
 
 @dataclass(frozen=True)
@@ -50,14 +68,13 @@ class MaxEnt(Method):
     tolerance: float = 1e-7
     max_steps: int = 10_000
 
-    soft: ClassVar[bool] = True
-    uses_features: ClassVar[bool] = True
+    name, temperature, takes_prior, takes_occupancy = "maxent", 1.0, True, True
 
     def __post_init__(self) -> None:
         Prior.of(self.prior)
         require_choice("objective", self.objective, ("likelihood", "occupancy"))
         require_count("max_steps", self.max_steps)
-        if not isinstance(self.optimiser, optax.GradientTransformation):
+        if not isinstance(descent.as_transformation(self.optimiser), optax.GradientTransformation):
             require_choice("optimiser", self.optimiser, ("auto", "fisher", "lbfgs"))
 
     @staticmethod
@@ -66,23 +83,36 @@ class MaxEnt(Method):
         return PaperMaxEnt(restarts, steps, rate, seed)
 
     @property
-    def name(self) -> str:
-        return "maxent"
+    def timescales(self) -> tuple[str, ...]:
+        return (DEADLINE,) if self.deadline else (DISCOUNTED, LOOKAHEAD)
+
+    @property
+    def linear(self) -> bool:
+        return self.reward is None
+
+    def n_weights(self, n_features: int) -> int:
+        return n_features if self.reward is None else sum(map(np.size, jax.tree.leaves(self.reward.parameters)))
+
+    def priors(self, n_weights: int) -> Any:
+        if self.prior == "auto" and n_weights >= AUTO_PRIOR_WEIGHTS:
+            return AUTO_PRIORS if self.linear else AUTO_PRIORS[:2]
 
     def program(self) -> Self:
-        return replace(self, prior=None)
+        shared = copy.copy(self)  # `replace` would lose what a subclass keeps outside its fields
+        object.__setattr__(shared, "prior", None)
+        return shared
 
-    def check(self, dynamics: Dynamics, discounts: Any, horizons: Any) -> None:
-        require(horizons is not None or not self.deadline, "deadline=True needs a horizon")
+    def check(self, dynamics: Dynamics, timescale: Timescale) -> None:
         require(self.deadline or dynamics.n_steps is None, "per-step dynamics need MaxEnt(deadline=True)")
         require(
-            horizons is None or self.deadline or self.objective == "likelihood",
+            timescale.kind != LOOKAHEAD or self.objective == "likelihood",
             "occupancy matching over a horizon needs MaxEnt(deadline=True)",
         )
 
-    def channels(self, demos: Demonstrations, horizon: int, steps: int | None) -> tuple[Codes, int]:
+    def channels(self, demos: Demonstrations, timescale: Timescale) -> tuple[Codes, int]:
         if not self.deadline and self.objective == "likelihood":
-            return super().channels(demos, horizon, steps)
+            return super().channels(demos, timescale)
+        horizon, steps = timescale.horizon, timescale.steps
         longest = int(demos.lengths.max(initial=1))
         require(
             not self.deadline or longest <= horizon,
@@ -95,100 +125,95 @@ class MaxEnt(Method):
         cut = np.append(demos.episode[1:] != demos.episode[:-1], True) & (demos.next_code != ENDED)
         return demos.step + count * cut, 2 * count
 
-    def uses_fisher(self, dynamics: Dynamics, n_parameters: int, steps: int | None) -> bool:
-        small = n_parameters <= FISHER_PARAMETERS and score_bytes(dynamics, n_parameters, steps) <= SCORE_BYTES
+    def uses_fisher(self, dynamics: Dynamics, n_weights: int, steps: int | None) -> bool:
+        small = n_weights <= FISHER_PARAMETERS and score_bytes(dynamics, n_weights, steps) <= SCORE_BYTES
         return bool(self.optimiser == "fisher" or (self.optimiser == "auto" and small and self.reward is None))
 
-    def may_use_values(self, dynamics: Dynamics, n_parameters: int, steps: int | None) -> bool:
+    def may_use_values(self, dynamics: Dynamics, n_weights: int, steps: int | None) -> bool:
         """Whether one weight per state would be found by Newton's method on the values."""
         plain = self.objective == "likelihood" and self.reward is None and not self.learn_discount and steps is None
-        many = self.optimiser == "auto" and n_parameters == dynamics.n_states > FISHER_PARAMETERS
+        many = self.optimiser == "auto" and n_weights == dynamics.n_states > FISHER_PARAMETERS
         return plain and many and maxent_values.suits(dynamics)
 
-    def cell_bytes(self, dynamics: Dynamics, n_features: int, steps: int | None) -> int:
-        if self.may_use_values(dynamics, n_features, steps):
+    def cell_bytes(self, dynamics: Dynamics, n_weights: int, steps: int | None) -> int:
+        if self.may_use_values(dynamics, n_weights, steps):
             return 16 * dynamics.nbytes + 48 * dynamics.n_states**2
-        directions = n_features if self.uses_fisher(dynamics, n_features, steps) else 1
-        return dynamics.nbytes + 4 * score_bytes(dynamics, directions + 2, steps) + 800 * n_features
+        directions = n_weights if self.uses_fisher(dynamics, n_weights, steps) else 1
+        return dynamics.nbytes + 4 * score_bytes(dynamics, directions + 2, steps) + 800 * n_weights
 
-    def fit(
-        self, dynamics: Dynamics, features: Array | None, counts: Array, setting: Setting, steps: int | None
-    ) -> dict[str, Array]:
-        model = self._loss(dynamics, features, counts, setting, steps)
-        fisher = self.uses_fisher(dynamics, len(model.start), steps)
-        own = isinstance(self.optimiser, str)
-        evaluate, start, by_values = model.with_fisher if fisher else model.with_gradient, model.start, None
+    def error_bytes(self, dynamics: Dynamics, n_weights: int, steps: int | None) -> int | None:
+        return (
+            6 * score_bytes(dynamics, n_weights, steps) + 48 * n_weights**2 if self.objective == "likelihood" else None
+        )
+
+    def _loss(self, problem: Problem) -> Loss:
+        kind = MeasureLoss if problem.start is not None else VisitLoss if self.objective == "occupancy" else Loss
+        return kind(problem, self.reward, self.learn_discount)
+
+    def _search(self, model: Loss) -> _Search:
+        dynamics, sizes = model.dynamics, (len(model.start), model.steps)
         # The Hessian in the values is too ill-conditioned for float32.
-        if features is None and counts.dtype == np.float64 and self.may_use_values(dynamics, len(start), steps):
-            by_values = maxent_values.ValueLoss(model)
-            evaluate, start = by_values.with_hessian, by_values.start
-        start_status: Any = Status.CONVERGED
-        if model.undiscounted and not by_values:  # any values belong to some reward
-            start, start_status = model.feasible_start()
-        direction = descent.scale_by_curvature() if fisher or by_values else optax.scale_by_lbfgs()
-        tolerance = max(self.tolerance, 1e3 * float(jnp.finfo(counts.dtype).eps))
+        exact = model.has_fisher and model.problem.given_features is None and model.counts.dtype == np.float64
+        if exact and self.may_use_values(dynamics, *sizes):
+            values = maxent_values.ValueLoss(model)  # any values belong to some reward, so any start will do
+            return _Search(
+                values.with_hessian, values.start, descent.scale_by_curvature(), values.weights_and_log_policy
+            )
+        start, status = model.feasible_start() if model.undiscounted else (model.start, Status.CONVERGED)
+        if model.has_fisher and self.uses_fisher(dynamics, *sizes):
+            return _Search(model.with_fisher, start, descent.scale_by_curvature(), status=status)
+        ours = isinstance(self.optimiser, str)
+        direction = optax.scale_by_lbfgs() if ours else descent.as_transformation(self.optimiser)
+        return _Search(model.with_gradient, start, direction, status=status)
+
+    def fit(self, problem: Problem) -> Fit:
+        dynamics, model = problem.dynamics, self._loss(problem)
+        search, dtype = self._search(model), model.counts.dtype
+        tolerance = max(self.tolerance, 1e3 * float(jnp.finfo(dtype).eps))
         state, evaluations = descent.minimise(
-            evaluate,
-            start,
-            (jnp.zeros(dynamics.n_states, counts.dtype), jnp.int32(0)),
-            direction if own else self.optimiser,
-            backtrack=own,
+            search.evaluate,
+            search.start,
+            (jnp.zeros(dynamics.n_states, dtype), jnp.int32(0)),
+            search.direction,
+            backtrack=isinstance(self.optimiser, str),
             watched=model.totals > 0,
-            size=jnp.maximum(counts.sum(), 1),
+            size=jnp.maximum(model.counts.sum(), 1),
             tolerance=tolerance,
             max_steps=self.max_steps,
         )
-        at, (_, inner_status) = state.at, state.at.inner
+        at, (value, inner_status) = state.at, state.at.inner
         likelihood = (model.decisions * at.log_policy).sum()
         # Where the data are separable, steps keep their size while what they gain vanishes.
         runs_away = (state.moved > 0.3) | ((likelihood > -1e-3) & (largest(at.log_policy) > 0))
         status = first_status(
-            (start_status == Status.INFINITE, Status.INFINITE),
+            (search.status == Status.INFINITE, Status.INFINITE),
             (~jnp.isfinite(at.loss), Status.NOT_FINITE),
-            ((setting.prior[:3].sum() == 0) & runs_away & (evaluations < self.max_steps), Status.UNBOUNDED),
+            (model.prior.is_flat & runs_away & (evaluations < self.max_steps), Status.UNBOUNDED),
             (inner_status != Status.CONVERGED, inner_status),
             (state.promised <= tolerance, Status.CONVERGED),
             (evaluations >= self.max_steps, Status.ITERATION_LIMIT),
             otherwise=Status.PRECISION_LIMIT,
         )
-        params = by_values.weights_and_log_policy(state.params)[0] if by_values else state.params
+        params = search.decode(state.params)[0]
         weights, discount = model.split(params)
-        policy = dynamics.restrict(jnp.exp(at.log_policy), 0)
+        log_policy = dynamics.restrict(at.log_policy if self.deadline else at.log_policy[0], NEVER)
+        policy = jnp.exp(log_policy)
         if self.deadline:
-            policy = jnp.where(jnp.arange(len(policy))[:, None, None] < setting.horizon, policy, 0)
-        return {
-            "reward": dynamics.live(model.rewards.reward(weights)),
-            "policy": policy if self.deadline else policy[0],
-            "log_policy": at.log_policy if self.deadline else at.log_policy[0],
-            "weights": weights / model.rewards.units,
-            "log_likelihood": likelihood,
-            "objective": -at.loss,
-            "iterations": evaluations,
-            "status": status,
-            "params": params,
-            "value": at.inner[0],
-        } | ({"learned_discount": discount} if self.learn_discount else {})
+            policy = jnp.where(jnp.arange(len(policy))[:, None, None] < problem.horizon, policy, 0)
+        return Fit(
+            reward=dynamics.live(model.rewards.reward(weights)).T,
+            policy=flip(policy),
+            log_policy=flip(log_policy),
+            weights=weights / model.rewards.units,
+            log_likelihood=likelihood if problem.start is None else None,
+            objective=-at.loss,
+            iterations=evaluations,
+            learned_discount=discount if self.learn_discount else None,
+            status=status,
+            extras={"_params": params, "_value": value},
+        )
 
-    def uncertainty(
-        self,
-        dynamics: Dynamics,
-        features: Array | None,
-        counts: Array,
-        setting: Setting,
-        steps: int | None,
-        params: Array,
-        value: Array,
-    ) -> dict[str, Array]:
-        """Standard errors and related figures at the `params` and `value` that `fit` returned."""
-        return self._loss(dynamics, features, counts, setting, steps).uncertainty(params, value)
-
-    def _loss(
-        self, dynamics: Dynamics, features: Array | None, counts: Array, setting: Setting, steps: int | None
-    ) -> Loss:
-        rewards = reward_model(dynamics, features, self.reward, counts.dtype)
-        options = {
-            "occupancy": self.objective == "occupancy",
-            "deadline": self.deadline,
-            "learn_discount": self.learn_discount,
-        }
-        return Loss(dynamics, rewards, counts, setting, steps, **options)
+    def uncertainty(self, problem: Problem, extras: Mapping[str, Any]) -> Mapping[str, Any]:
+        if "_params" not in extras:  # a subclass returned a fit of its own
+            return {}
+        return self._loss(problem).uncertainty(extras["_params"], extras["_value"])

@@ -1,6 +1,5 @@
 """MaxEnt's loss, with its gradient, its Fisher matrix and standard errors."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,19 +8,22 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 from jax.scipy.special import logit
 
-from jaxirl.irl import priors
 from jaxirl.irl.descent import Evaluation, ridge
-from jaxirl.irl.method import Setting
-from jaxirl.irl.rewards import RewardModel
+from jaxirl.irl.method import Problem
+from jaxirl.irl.priors import Prior
+from jaxirl.irl.rewards import RewardFunction, reward_model
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import cholesky, largest, matmul
 from jaxirl.numerics.loops import iterate
 from jaxirl.numerics.status import Status
 from jaxirl.planning import backups, finite, soft
 from jaxirl.planning.evaluation import DIRECT_STATES
+from jaxirl.planning.timescale import DEADLINE
+from jaxirl.shapes import Scalar, flip
 
 _SHARED_FACTOR_STATES = 1_024  # up to here one LU factorisation, serving every parameter, is fastest
 _TOP_DISCOUNT = 0.9999
+_FLAT = Prior.of(None).penalty
 _LONG_DISCOUNT = 0.999
 _START_ATTEMPTS = 50
 _DISCOUNT_PRECISION = 0.04  # a learned discount's logit has standard deviation 5 a priori
@@ -38,42 +40,38 @@ def gram(scores: Array, weights: Array) -> Array:
 
 
 class Loss:
-    """The loss of one fit. Policies and counts have a leading step axis, of length 1 if stationary."""
+    """Minus the log-posterior. Policies and counts have a leading step axis, of length 1 if stationary."""
 
-    def __init__(
-        self,
-        dynamics: Dynamics,
-        rewards: RewardModel,
-        counts: Array,
-        setting: Setting,
-        steps: int | None,
-        *,
-        occupancy: bool,
-        deadline: bool,
-        learn_discount: bool,
-    ) -> None:
-        self.dynamics, self.rewards, self.setting, self.steps = dynamics, rewards, setting, steps
-        self.occupancy, self.deadline, self.learn_discount = occupancy, deadline, learn_discount
-        self.start = self.rewards.start
+    has_fisher = True
+
+    def __init__(self, problem: Problem, function: RewardFunction | None, learn_discount: bool) -> None:
+        self.problem, self.dynamics, self.timescale = problem, problem.dynamics, problem.timescale
+        self.counts, self.prior, self.learn_discount = flip(problem.tallies), problem.prior or _FLAT, learn_discount
+        features = None if problem.given_features is None else problem.given_features.T
+        self.rewards = reward_model(self.dynamics, features, function, self.counts.dtype)
+        self.start = self.rewards.start if problem.initial is None else problem.initial * self.rewards.units
         if learn_discount:
-            self.start = jnp.append(self.start, logit(jnp.clip(setting.discount / _TOP_DISCOUNT, 0.01, 0.999)))
-        self.by_step = self.cut = counts
-        if occupancy:
-            going_on, self.cut = jnp.split(counts, 2)
-            self.by_step = going_on + self.cut
-        self.decisions = self._by_policy(self.by_step)
+            self.start = jnp.append(self.start, logit(jnp.clip(problem.discount / _TOP_DISCOUNT, 0.01, 0.999)))
+        self.steps, self.deadline = self.timescale.steps, self.timescale.kind == DEADLINE
+        self.decisions = self.by_policy(self.by_step())
         self.totals = self.decisions.sum(1, keepdims=True)
 
-    def _by_policy(self, counts: Array) -> Array:
+    def by_step(self) -> Array:
+        return self.counts
+
+    def by_policy(self, counts: Array) -> Array:
         return counts if self.deadline else counts.sum(0, keepdims=True)
 
-    def _step_weights(self, discount: Any) -> Array:
-        return jnp.cumprod(jnp.full(len(self.by_step), discount).at[0].set(1))[:, None, None]
+    def misfit(self, reward: Array, q: Array, log_policy: Array, discount: Scalar) -> Array:
+        return -(self.decisions * log_policy).sum()
+
+    def fisher_weights(self, discount: Scalar) -> Array:
+        return self.totals
 
     def split(self, params: Array) -> tuple[Array, Any]:
         if self.learn_discount:
             return params[:-1], _TOP_DISCOUNT * jax.nn.sigmoid(params[-1])
-        return params, self.setting.discount
+        return params, self.timescale.discount
 
     def solve(self, params: Array, guess: Array) -> tuple[Array, Array]:
         if self.steps is not None:
@@ -87,7 +85,7 @@ class Loss:
 
     @property
     def undiscounted(self) -> bool:
-        return self.setting.undiscounted and self.steps is None and not self.learn_discount
+        return self.timescale.undiscounted and not self.learn_discount
 
     def feasible_start(self) -> tuple[Array, Array]:
         """Parameters at which values exist, and the inner status there.
@@ -123,28 +121,21 @@ class Loss:
             value = soft.differentiable(dynamics, reward, discount, 1.0, value, direct_states)
             q = backups.action_values(dynamics, reward, discount, value)[None]
         else:
-            _, q = finite.best_values(dynamics, reward, self.steps, discount, self.setting.horizon, 1.0)
+            _, q = finite.best_values(dynamics, reward, self.steps, discount, self.timescale.horizon, 1.0)
             q = q if self.deadline else q[:1]
-        q = dynamics.live(q)
-        values = jax.vmap(lambda q: backups.soft_max(replace(dynamics, ended=None), q, 1.0))(q)[:, None]
-        log_policy = dynamics.restrict(q - values, 0)
-        if not self.occupancy:
-            return log_policy, -(self.decisions * log_policy).sum()
-        # The gradient is the model's discounted visits minus the data's. Where an episode is cut off,
-        # the data take the model's continuation, so both sides weigh the same steps.
-        earned = self._step_weights(discount) * (self.by_step * reward + self.cut * (q - reward))
-        return log_policy, (self.by_step[0] * values[0]).sum() - earned.sum()
+        log_policy = dynamics.restrict(jax.vmap(lambda q: backups.log_policy(dynamics, q))(q), 0)
+        return log_policy, self.misfit(reward, dynamics.live(q), log_policy, discount)
 
     def derivatives(self, params: Array, value: Array) -> tuple[Any, Any]:
         primal, linear = jax.linearize(lambda params: self.outputs(params, value, _SHARED_FACTOR_STATES), params)
         return primal, jax.vmap(linear)(jnp.eye(len(params), dtype=params.dtype))
 
     def penalty(self, params: Array) -> Array:
-        total = priors.penalty(self.split(params)[0], self.setting.prior).sum()
+        total = -self.prior.log_density(self.split(params)[0])
         return total + self.learn_discount * _DISCOUNT_PRECISION * params[-1] ** 2 / 2
 
     def prior_curvature(self, params: Array) -> Array:
-        diagonal = priors.curvature(self.split(params)[0], self.setting.prior)
+        diagonal = self.prior.curvature(self.split(params)[0])
         return jnp.append(diagonal, _DISCOUNT_PRECISION) if self.learn_discount else diagonal
 
     def noise(self, value: Array, log_policy: Array, penalty: Array) -> Array:
@@ -153,7 +144,7 @@ class Loss:
         return 16 * jnp.finfo(value.dtype).eps * (self.totals.sum() * scale + penalty)
 
     def _evaluation(
-        self, params: Array, loss: Array, gradient: Array, curvature: Any, log_policy: Array, inner: Any
+        self, params: Array, loss: Array, gradient: Array, curvature: Scalar, log_policy: Array, inner: Any
     ) -> Evaluation:
         penalty, slope = jax.value_and_grad(self.penalty)(params)
         noise = self.noise(inner[0], log_policy, penalty)
@@ -162,9 +153,7 @@ class Loss:
     def with_fisher(self, params: Array, inner: tuple[Array, Array]) -> Evaluation:
         inner = self.solve(params, inner[0])
         (log_policy, loss), (scores, gradient) = self.derivatives(params, inner[0])
-        totals = self.totals
-        if self.occupancy:
-            totals = self._by_policy(self._step_weights(self.split(params)[1]) * self.by_step).sum(1, keepdims=True)
+        totals = self.fisher_weights(self.split(params)[1])
         fisher = gram(scores, totals * jnp.exp(log_policy)) + jnp.diag(self.prior_curvature(params))
         return self._evaluation(params, loss, gradient, fisher, log_policy, inner)
 
@@ -174,7 +163,7 @@ class Loss:
         (loss, log_policy), gradient = loss_first(params)
         return self._evaluation(params, loss, gradient, None, log_policy, inner)
 
-    def uncertainty(self, params: Array, value: Array) -> dict[str, Array]:
+    def uncertainty(self, params: Array, value: Array) -> dict[str, Any]:
         (log_policy, _), (scores, _) = self.derivatives(params, value)
         policy = jnp.exp(log_policy)
         precision = gram(scores, self.decisions) + jnp.diag(self.prior_curvature(params))
@@ -187,8 +176,40 @@ class Loss:
         spread = (matmul(covariance, rows) * rows).sum(0).reshape(policy.shape)
         count = len(self.rewards.units)
         return {
-            "weights_se": error[:count] / self.rewards.units,
-            "information_gain": jnp.log1p(jnp.maximum((policy * spread).sum(1).max(0), 0)) / 2,
-            "fisher": gram(scores, self.totals * policy)[:count, :count],
-            "units": self.rewards.units,
+            "weights_se": ("feature", error[:count] / self.rewards.units),
+            "information_gain": ("state", jnp.log1p(jnp.maximum((policy * spread).sum(1).max(0), 0)) / 2),
+            "_fisher": gram(scores, self.totals * policy)[:count, :count],
+            "_units": self.rewards.units,
         }
+
+
+class VisitLoss(Loss):
+    """Its gradient is the model's discounted visits minus the log's.
+
+    The second half of the tallies holds the decisions after which an episode was cut off. There the data take the
+    model's continuation, so both sides weigh the same steps.
+    """
+
+    def by_step(self) -> Array:
+        return sum(jnp.split(self.counts, 2), jnp.zeros(()))
+
+    def _step_weights(self, discount: Scalar) -> Array:
+        return jnp.cumprod(jnp.full(len(self.counts) // 2, discount).at[0].set(1))[:, None, None]
+
+    def misfit(self, reward: Array, q: Array, log_policy: Array, discount: Scalar) -> Array:
+        earned = self.by_step() * reward + jnp.split(self.counts, 2)[1] * (q - reward)
+        return (self.by_step()[0] * backups.soft_max(self.dynamics, q[0], 1.0)).sum() - (
+            self._step_weights(discount) * earned
+        ).sum()
+
+    def fisher_weights(self, discount: Scalar) -> Array:
+        return self.by_policy(self._step_weights(discount) * self.by_step()).sum(1, keepdims=True)
+
+
+class MeasureLoss(Loss):
+    """The same for a given occupancy measure, which does not say at which steps its visits fall."""
+
+    has_fisher = False
+
+    def misfit(self, reward: Array, q: Array, log_policy: Array, discount: Scalar) -> Array:
+        return matmul(self.problem.start, backups.soft_max(self.dynamics, q[0], 1.0)) - (self.counts * reward).sum()

@@ -1,7 +1,7 @@
 """MaxEnt-IRL as the effective-horizon paper's code runs it (Algorithm 2)."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +11,17 @@ from jax import Array, lax
 
 from jaxirl.errors import require, require_count
 from jaxirl.inputs.demonstrations import Codes, Demonstrations
-from jaxirl.irl.method import Method, Setting
+from jaxirl.irl.method import Fit, Method, Problem
 from jaxirl.irl.rewards import linear_reward
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import matmul, rounding
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups
+from jaxirl.planning.timescale import LOOKAHEAD, Timescale
+from jaxirl.shapes import Scalar, flip
 
 
-def lookahead(dynamics: Dynamics, reward: Array, horizon: Any) -> Array:
+def lookahead(dynamics: Dynamics, reward: Array, horizon: Scalar) -> Array:
     """`P (r + V)` after `horizon` hard backups of that form: reward is earned on arrival."""
 
     def backup(_: Array, value: Array) -> Array:
@@ -37,23 +39,20 @@ class PaperMaxEnt(Method):
     rate: float
     seed: int
 
-    uses_features: ClassVar[bool] = True
+    name, temperature, timescales, on_walks = "maxent-paper", 0.0, (LOOKAHEAD,), True
+    extra_backups = 2  # it earns on arrival, and backs up once more for its policy
 
     def __post_init__(self) -> None:
         require_count("restarts", self.restarts)
         require_count("steps", self.steps)
 
-    @property
-    def name(self) -> str:
-        return "maxent-paper"
-
-    def check(self, dynamics: Dynamics, discounts: Any, horizons: Any) -> None:
-        require(horizons is not None and np.all(discounts == 1), "maxent-paper takes a horizon, not a discount")
+    def check(self, dynamics: Dynamics, timescale: Timescale) -> None:
+        require(np.all(timescale.discount == 1), "maxent-paper takes a horizon, not a discount")
         require(dynamics.n_steps is None, "maxent-paper needs stationary dynamics")
 
-    def channels(self, demos: Demonstrations, horizon: int, steps: int | None) -> tuple[Codes, int]:
+    def channels(self, demos: Demonstrations, timescale: Timescale) -> tuple[Codes, int]:
         """Episodes are cut into walks of at most `horizon`. Channel L holds the starts of those of length L."""
-        assert steps is not None
+        horizon, steps = timescale.horizon, timescale.steps or 0
         require(demos.even_weights, "maxent-paper needs one weight for all of an episode's decisions")
         left = demos.lengths[demos.episode] - demos.step
         return np.where(demos.step % horizon == 0, np.minimum(left, horizon), 0), steps + 1
@@ -61,23 +60,23 @@ class PaperMaxEnt(Method):
     def first_weights(self, n_features: int) -> np.ndarray:
         return np.random.default_rng(self.seed).random((self.restarts, n_features))
 
-    def fit(
-        self, dynamics: Dynamics, features: Array | None, counts: Array, setting: Setting, steps: int | None
-    ) -> dict[str, Array]:
+    def fit(self, problem: Problem) -> Fit:
+        dynamics, counts, horizon = problem.dynamics, flip(problem.tallies), problem.horizon
+        features = None if problem.given_features is None else problem.given_features.T
         require(features is None or features.ndim == 2, "maxent-paper takes state features, not state-action ones")
         walks = jnp.where(counts[1:].any(), counts[1:].sum(), 1)
         starts, seen = counts.sum(1) / walks, counts.sum((0, 1)) / walks
         optimiser = optax.sgd(self.rate)
 
         def excess(weights: Array) -> Array:
-            q = lax.optimization_barrier(lookahead(dynamics, linear_reward(features, weights), setting.horizon))
+            q = lax.optimization_barrier(lookahead(dynamics, linear_reward(features, weights), horizon))
             chain = lax.optimization_barrier(dynamics.under(backups.soft_policy(dynamics, q)))
 
             # Horner's rule sums the state distributions, each walk for as many steps as it is long.
             def deeper(step: Array, visits: Array) -> Array:
-                return longer[setting.horizon - step] + dynamics.live(chain.push(visits[None]))
+                return longer[horizon - step] + dynamics.live(chain.push(visits[None]))
 
-            gap = lax.fori_loop(1, setting.horizon, deeper, longer[setting.horizon]) - seen
+            gap = lax.fori_loop(1, horizon, deeper, longer[horizon]) - seen
             return gap if features is None else matmul(features, gap)
 
         def climb(weights: Array) -> tuple[Array, Array]:
@@ -90,18 +89,19 @@ class PaperMaxEnt(Method):
             return weights, jnp.abs(gradient).sum()
 
         longer = lax.cumsum(starts, reverse=True)  # [L]: starts of the walks with at least L states
-        first = self.first_weights(dynamics.n_states if features is None else len(features))
+        first: Any = self.first_weights(dynamics.n_states if features is None else len(features))
+        first = first if problem.initial is None else jnp.asarray(first).at[0].set(problem.initial)
         weights, gaps = lax.platform_dependent(
             jnp.asarray(first, counts.dtype), cpu=lambda w: lax.map(climb, w), default=jax.vmap(climb)
         )
         best = jnp.argmin(gaps)
         reward = linear_reward(features, weights[best])
-        q = lookahead(dynamics, reward, setting.horizon)
-        return {
-            "reward": dynamics.live(reward),
-            "policy": backups.greedy_policy(dynamics, q, rounding(q)),
-            "weights": weights[best],
-            "objective": -gaps[best],
-            "iterations": jnp.int32(self.steps),
-            "status": first_status((~jnp.isfinite(gaps[best]), Status.NOT_FINITE), otherwise=Status.FIXED_STEPS),
-        }
+        q = lookahead(dynamics, reward, horizon)
+        return Fit(
+            reward=dynamics.live(reward).T,
+            policy=backups.greedy_policy(dynamics, q, rounding(q)).T,
+            weights=weights[best],
+            objective=-gaps[best],
+            iterations=jnp.int32(self.steps),
+            status=first_status((~jnp.isfinite(gaps[best]), Status.NOT_FINITE), otherwise=Status.FIXED_STEPS),
+        )

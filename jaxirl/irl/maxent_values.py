@@ -12,30 +12,30 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxirl.irl import priors
 from jaxirl.irl.descent import Evaluation
 from jaxirl.irl.maxent_loss import Loss
-from jaxirl.irl.normal_equations import normal_matrix, with_own_slot
+from jaxirl.irl.normal_equations import normal_matrix
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.loops import UNROLL_LIMIT, sum_rows
-from jaxirl.planning import backups
+from jaxirl.planning import backups, soft
 
 NEWTON_STATES = 1_024  # with more, the dense factorisations cost more than L-BFGS's many steps
 
 
 def suits(dynamics: Dynamics) -> bool:
-    storage = dynamics.storage
-    shared_slots = not dynamics.extras and len(storage.successors()) == 1
-    return shared_slots and dynamics.n_states <= NEWTON_STATES and storage.probs.shape[-2] <= UNROLL_LIMIT
+    return dynamics.is_regular and dynamics.n_states <= NEWTON_STATES and dynamics.table.shape[-2] <= UNROLL_LIMIT
 
 
 class ValueLoss:
     """`loss` as a function of the values. At a terminal state, whose value is 0, the parameter is the weight."""
 
     def __init__(self, loss: Loss) -> None:
-        self.loss, self.dynamics, self.discount = loss, loss.dynamics, loss.setting.discount
+        self.loss, self.dynamics, self.discount = loss, loss.dynamics, loss.timescale.discount
         entropy = math.log(self.dynamics.n_actions)
         self.start = loss.start if self.dynamics.can_end else loss.start + entropy / (1 - self.discount)
+        if loss.problem.initial is not None:
+            plan = soft.soft_plan(self.dynamics, loss.start, self.discount, undiscounted=loss.undiscounted)
+            self.start = jnp.where(jnp.isfinite(plan.value).all(), plan.value, 0)
 
     def weights_and_log_policy(self, params: Array) -> tuple[Array, Array]:
         dynamics = self.dynamics
@@ -49,12 +49,12 @@ class ValueLoss:
             return self.loss.penalty(weights) - (self.loss.decisions[0] * log_policy).sum(), (weights, log_policy)
 
         (loss, (weights, log_policy)), gradient = jax.value_and_grad(total, has_aux=True)(params)
-        policy, (table, own) = self.dynamics.restrict(jnp.exp(log_policy), 0), with_own_slot(self.dynamics)
+        policy, (table, own) = self.dynamics.restrict(jnp.exp(log_policy), 0), self.dynamics.slots()
         ahead = self.discount * table.probs
         mean = sum_rows(ahead * policy[:, None])
         # The soft maximum curves the likelihood and, through the weight, the prior. Only convex terms are kept.
         pull = jnp.maximum(self.loss.totals[0] - jax.grad(self.loss.penalty)(weights), 0)
-        prior_row = (own - mean) * jnp.sqrt(priors.curvature(weights, self.loss.setting.prior))
+        prior_row = (own - mean) * jnp.sqrt(self.loss.prior.curvature(weights))
         rows = jnp.concatenate([(ahead - mean) * jnp.sqrt(pull * policy)[:, None], prior_row[None]])
         value = self.dynamics.live(params)
         noise = self.loss.noise(value, log_policy, loss)

@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxirl.errors import InputError, require
+from jaxirl.shapes import Scalar
 
 
 @dataclass(frozen=True)
@@ -59,20 +60,33 @@ class Prior:
         return "none" if self.scale == np.inf else f"{self.kind}({self.scale:g})"
 
     @property
-    def parameters(self) -> np.ndarray:
-        """The precision, the slopes above and below zero, and the width of the corner between them."""
+    def penalty(self) -> "Penalty":
         if self.kind == "gaussian":
-            return np.array([self.scale**-2, 0, 0, 1])
-        return np.array([0, 1 / self.scale, 30 / self.scale, self.scale / 100])
+            return Penalty(self.scale**-2, 0.0, 0.0, 1.0)
+        return Penalty(0.0, 1 / self.scale, 30 / self.scale, self.scale / 100)
+
+    def log_density(self, weights: Array) -> Array:
+        """Up to a constant, and differentiable."""
+        return self.penalty.log_density(weights)
 
 
-def penalty(weights: Array, parameters: Any) -> Array:
-    """The negative log density of each weight, zero at its mode: a Gaussian plus a skewed hyperbola."""
-    precision, above, below, corner = parameters
-    steepness, tilt, floor = (above + below) / 2, (above - below) / 2, jnp.sqrt(above * below)
-    return precision * weights**2 / 2 + steepness * jnp.sqrt(corner**2 + weights**2) + tilt * weights - corner * floor
+class Penalty(NamedTuple):
+    """A prior as numbers that can be traced: a Gaussian plus a skewed hyperbola."""
 
+    precision: Scalar
+    above: Scalar  # the slope above zero
+    below: Scalar
+    corner: Scalar  # the width of the bend between the slopes
 
-def curvature(weights: Array, parameters: Any) -> Array:
-    precision, above, below, corner = parameters
-    return precision + (above + below) / 2 * corner**2 / (corner**2 + weights**2) ** 1.5
+    @property
+    def is_flat(self) -> Scalar:
+        return self.precision + self.above + self.below == 0
+
+    def log_density(self, weights: Array) -> Array:
+        """Zero at the mode."""
+        steepness, tilt = (self.above + self.below) / 2, (self.above - self.below) / 2
+        hyperbola = steepness * jnp.sqrt(self.corner**2 + weights**2) + tilt * weights
+        return -(self.precision * weights**2 / 2 + hyperbola - self.corner * jnp.sqrt(self.above * self.below)).sum()
+
+    def curvature(self, weights: Array) -> Array:
+        return self.precision + (self.above + self.below) / 2 * self.corner**2 / (self.corner**2 + weights**2) ** 1.5

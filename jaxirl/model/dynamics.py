@@ -1,5 +1,6 @@
 """Transition dynamics as an operator that hides its storage."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 from jax.tree_util import register_dataclass
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
@@ -15,7 +17,8 @@ from scipy import sparse
 from jaxirl.errors import finite_array, require
 from jaxirl.limits import require_memory
 from jaxirl.model import packing, validation
-from jaxirl.model.storage import Dense, Overflow, Spread, Table
+from jaxirl.model.storage import Dense, Overflow, Spread, Storage, Table
+from jaxirl.shapes import Floats, HostArray
 
 
 @register_dataclass
@@ -24,17 +27,19 @@ class Dynamics:
     """Transition probabilities, with endings and unavailable actions.
 
     Build one with `from_dense` or `from_sparse`, which validate and pick the faster storage. It is a
-    pytree, so it passes through `jit`, `vmap` and `grad`.
+    pytree, so it passes through `jit` and `vmap`. For `grad`, differentiate in an array of probabilities, and pass that
+    to `from_dense` or `with_probabilities`: the storage itself holds integers, and only the entries that are not 0.
 
     >>> Dynamics.from_dense([[[1, 0], [0, 1]], [[0, 1], [1, 0]]])
     Dynamics(2 states, 2 actions, dense)
     """
 
-    storage: Dense
+    storage: Storage
     extras: tuple[Overflow | Spread, ...] = ()
     ended: Any = None  # [S]: terminal states, or None where there are none
     permitted: Any = None  # [A, S], or None where every action is available
     can_end: bool = field(default=False, metadata={"static": True})
+    member: Any = None  # in a stack, each one's number; so it has an axis only outside `vmap`
 
     @classmethod
     def from_dense(
@@ -53,8 +58,10 @@ class Dynamics:
 
         Nothing is earned in or after a `terminal[s]` state. `allowed[s, a]` marks the available
         actions. `ending[s, a]` is the chance that the episode ends with that action, and completes
-        the row's sum to 1.
+        the row's sum to 1. Traced arrays are stored densely, and their values are not checked.
         """
+        if any(isinstance(x, Tracer) for x in (transitions, terminal, allowed, ending)):
+            return cls._traced(validation.in_standard_order(jnp.asarray(transitions), order), terminal, allowed, ending)
         first = transitions[0] if isinstance(transitions, list | tuple) and transitions else transitions
         require(not sparse.issparse(first), "use from_sparse for SciPy sparse matrices")
         transitions, order = validation.by_name(transitions, order)
@@ -110,6 +117,81 @@ class Dynamics:
             bool(ended.any() or np.any(ends)),
         )
 
+    @classmethod
+    def _traced(cls, transitions: Any, terminal: Any, allowed: Any, ending: Any) -> Self:
+        ended = None if terminal is None else jnp.asarray(terminal, bool)
+        permitted = None if allowed is None else jnp.asarray(allowed, bool).T | (False if ended is None else ended)
+        masks = cls(
+            Dense(jnp.moveaxis(transitions, -3, -1)), (), ended, permitted, terminal is not None or ending is not None
+        )
+        return masks.with_table(jnp.moveaxis(masks.live(masks.restrict(jnp.moveaxis(masks.table, -2, -3), 0)), -3, -2))
+
+    def with_probabilities(self, probabilities: Any) -> Self:
+        """These dynamics with other probabilities, which may be traced and are not checked. The masks stay.
+
+        Give `P[s, a, s']`; or, to stay sparse, one number for each entry of `to_sparse()`, in the order of its `data`.
+        """
+        probabilities, pairs = jnp.asarray(probabilities), self.allowed.shape
+        if probabilities.ndim > 1:
+            require(probabilities.shape[-3:] == (*pairs, pairs[0]), f"probabilities must end in {[*pairs, pairs[0]]}")
+            allowed = None if self.permitted is None else self.allowed
+            return replace(self._traced(probabilities, self.ended, allowed, None), can_end=self.can_end)
+        require(not self.is_traced, "to set sparse probabilities, close over the dynamics: their pattern must be known")
+        pattern = self.to_sparse()
+        require(
+            len(probabilities) == pattern.nnz, f"give {pattern.nnz} probabilities, one for each entry of to_sparse()"
+        )
+        numbers, width = np.arange(1.0, pattern.nnz + 1), int(np.diff(pattern.indptr).max())
+        storage, _ = packing.pack(pattern, numbers, np.ones(pattern.shape[0]), width=max(width, 1))
+        return replace(self, storage=storage, extras=()).with_table(
+            jnp.pad(probabilities, (1, 0))[storage.probs.astype(int)]
+        )
+
+    @classmethod
+    def stack(cls, members: Sequence[Self]) -> Self:
+        """One pytree with a leading axis, for `jax.vmap` over environments. Their patterns and masks may differ."""
+        sizes = {(each.n_states, each.n_actions, each.n_steps) for each in members}
+        require(len(sizes) == 1, "stack needs dynamics with the same numbers of states, actions and steps")
+
+        def layout(each: Self) -> Any:
+            return str(jax.tree.structure(each)), tuple(np.shape(leaf) for leaf in jax.tree.leaves(each))
+
+        alike = [replace(each, ended=each.terminal, permitted=each.allowed.T, can_end=True) for each in members]
+        if len(set(map(layout, alike))) > 1:
+            width = max(np.diff(each._pattern()[0].indptr).max(initial=1) for each in alike)
+            alike = [each._repacked(*each._pattern(), width=int(width)) for each in alike]
+        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *alike)
+        unused = {name: None for name in ("ended", "permitted") if all(getattr(each, name) is None for each in members)}
+        return replace(stacked, **unused, can_end=any(each.can_end for each in members), member=np.arange(len(members)))
+
+    def _pattern(self, rows: Any = slice(None), states: Any = slice(None)) -> tuple[sparse.csr_array, Any]:
+        steps = range(self.n_steps or 1)
+        return packing.union_pattern([validation.canonical(self.at(h).to_sparse()[rows][:, states]) for h in steps])
+
+    def _repacked(self, pattern: sparse.csr_array, data: Any, **layout: Any) -> Self:
+        storage, extras = packing.pack(pattern, data if self.n_steps else data[0], np.ones(pattern.shape[0]), **layout)
+        return replace(self, storage=storage, extras=extras)
+
+    @property
+    def table(self) -> Any:
+        """The stored numbers `[..., A, K, S]`, less any extras."""
+        return self.storage.probs
+
+    def with_table(self, table: Any) -> Self:
+        return replace(self, storage=replace(self.storage, probs=table))
+
+    def successors(self) -> Array:
+        """`[K, S]`: the state in each slot of `regular` dynamics."""
+        return jnp.asarray(self.storage.successors()[0], jnp.int32)
+
+    @property
+    def is_regular(self) -> bool:
+        return not self.extras and len(self.storage.successors()) == 1
+
+    @property
+    def is_traced(self) -> bool:
+        return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(self))
+
     @property
     def n_states(self) -> int:
         return int(self.storage.probs.shape[-1])
@@ -121,23 +203,24 @@ class Dynamics:
     @property
     def n_steps(self) -> int | None:
         """How many steps per-step dynamics cover; None for stationary dynamics."""
+        require(not np.ndim(self.member), "stacked dynamics are for jax.vmap; give a driver the list of them")
         return len(self.storage.probs) if self.storage.probs.ndim == 4 else None
 
     @property
     def terminal(self) -> NDArray[np.bool_]:
-        return np.zeros(self.n_states, bool) if self.ended is None else np.asarray(self.ended)
+        return np.zeros(self.n_states, bool) if self.ended is None else self.ended
 
     @property
     def allowed(self) -> NDArray[np.bool_]:
         everything = np.ones((self.n_states, self.n_actions), bool)
-        return everything if self.permitted is None else np.asarray(self.permitted).T
+        return everything if self.permitted is None else self.permitted.T
 
     @property
     def nbytes(self) -> int:
         return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
 
     def __repr__(self) -> str:
-        steps = f"{self.n_steps} steps, " if self.n_steps else ""
+        steps = "stacked, " if np.ndim(self.member) else f"{self.n_steps} steps, " if self.n_steps else ""
         kind = type(self.storage).__name__.lower()
         return f"Dynamics({self.n_states} states, {self.n_actions} actions, {steps}{kind})"
 
@@ -153,26 +236,23 @@ class Dynamics:
                 matrix = matrix + shares @ sparse.csr_array(extra.targets)
         return matrix
 
-    def to_dense(self) -> NDArray[np.float64]:
+    def to_dense(self) -> Floats:
         """`P[s, a, s']`, or `P[step, s, a, s']`."""
         require_memory("a dense copy", 8 * (self.n_steps or 1) * self.n_actions * self.n_states**2)
         if self.n_steps:
             return np.stack([self.at(step).to_dense() for step in range(self.n_steps)])
         return self.to_sparse().toarray().reshape(self.n_states, self.n_actions, self.n_states)
 
-    def reordered(self, states: NDArray[Any], actions: NDArray[Any]) -> Self:
+    def reordered(self, states: HostArray, actions: HostArray) -> Self:
         """The dynamics whose state i is this one's `states[i]`, and likewise for the actions."""
         if (states == np.arange(len(states))).all() and (actions == np.arange(len(actions))).all():
             return self
         rows = np.add.outer(states.astype(np.int64) * self.n_actions, actions).ravel()
-        matrices = [validation.canonical(self.at(h).to_sparse()[rows][:, states]) for h in range(self.n_steps or 1)]
-        pattern, data = packing.union_pattern(matrices)
-        storage, extras = packing.pack(pattern, data if self.n_steps else data[0], np.ones(len(rows)))
         ended = None if self.ended is None else self.ended[states]
         permitted = None if self.permitted is None else self.permitted[np.ix_(actions, states)]
-        return replace(self, storage=storage, extras=extras, ended=ended, permitted=permitted)
+        return replace(self._repacked(*self._pattern(rows, states)), ended=ended, permitted=permitted)
 
-    def entries(self, action: NDArray[Any], state: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+    def entries(self, action: HostArray, state: HostArray) -> tuple[HostArray, ...]:
         """The transitions of some pairs: each one's position among the pairs, successor and probability."""
         if self.extras:
             chosen = self.to_sparse()[state * self.n_actions + action].tocoo()
@@ -184,12 +264,18 @@ class Dynamics:
     @cached_property
     def regular(self) -> Self:
         """The same dynamics in one table whose slots all of a state's actions share."""
-        if not self.extras and len(self.storage.successors()) == 1:
+        if self.is_regular:
             return self
-        pattern, data = packing.union_pattern([self.at(h).to_sparse() for h in range(self.n_steps or 1)])
-        data = data if self.n_steps else data[0]
-        storage, _ = packing.pack(pattern, data, np.ones(pattern.shape[0]), regular=True)
-        return replace(self, storage=storage, extras=())
+        if self.is_traced:  # the pattern is not known, so every state gets a slot
+            return replace(self, storage=Dense(jax.vmap(self.expect, out_axes=1)(jnp.eye(self.n_states))), extras=())
+        return self._repacked(*self._pattern(), regular=True)
+
+    def slots(self) -> tuple[Storage, Array]:
+        """Regular dynamics' storage, without endings, and the `[K, S]` row that picks each state's own value."""
+        table, own = self.storage.with_own_slot()
+        if self.ended is not None:
+            table = replace(table, probs=table.probs * ~self.ended[jnp.asarray(table.successors()[0])])
+        return table, own.astype(table.probs.dtype)
 
     # The methods below run inside compiled code, on arrays with the state axis last.
 
@@ -223,17 +309,12 @@ class Dynamics:
         policy = jax.nn.one_hot(action, self.n_actions, dtype=self.storage.probs.dtype, axis=0)
         return self._chain(self.storage.pick(action), policy)
 
-    def _chain(self, storage: Dense, policy: Array) -> Self:
+    def _chain(self, storage: Storage, policy: Array) -> Self:
         return replace(self, storage=storage, extras=tuple(extra.mix(policy) for extra in self.extras), permitted=None)
 
     def matrix(self) -> Array:
         """A one-action chain's `[S, S']` matrix."""
-        probs, size = self.storage.probs[0], self.n_states
-        matrix = probs.T
-        if type(self.storage) is not Dense:
-            matrix = jnp.zeros((size, size), probs.dtype)
-            matrix = matrix.at[np.arange(size)[None], self.storage.successors()[0]].add(probs)
-        return sum((extra.block(size) for extra in self.extras), matrix)
+        return sum((extra.block(self.n_states) for extra in self.extras), self.storage.matrix())
 
     def restrict(self, q: Array, fill: float = -np.inf) -> Array:
         """Put `fill` at unavailable actions."""

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from jaxirl.model.storage import Band, Dense, Overflow, Table
+from jaxirl.model.storage import Band, Dense, Overflow, Storage, Table
 from jaxirl.numerics.loops import UNROLL_LIMIT
+from jaxirl.shapes import Floats, HostArray
 
 # Measured costs on a CPU, in multiply-adds of a stored probability.
 GATHER_COST = 3
@@ -17,10 +18,10 @@ OVERFLOW_COST = 16
 
 BLOCK_ENTRIES = 1 << 20  # bounds the temporary arrays, whatever the size of the matrix
 
-Ints = NDArray[Any]
+Ints = HostArray
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float64) -> NDArray[Any]:
+def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float64) -> HostArray:
     """JAX shares a host array with the CPU device, with no copy, only if it is 64-byte aligned."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     raw = np.zeros(size + 64, np.uint8)
@@ -95,18 +96,22 @@ def _choose(pattern: sparse.csr_array, regular: bool) -> tuple[str, Any]:
 
 
 def pack(
-    pattern: sparse.csr_array, data: NDArray[np.floating], row_scale: Any, *, regular: bool = False
-) -> tuple[Dense, tuple[Overflow, ...]]:
+    pattern: sparse.csr_array, data: NDArray[np.floating], row_scale: Any, *, regular: bool = False, width: int = 0
+) -> tuple[Storage, tuple[Overflow, ...]]:
     """Store `data[..., entry] * row_scale[..., row]` at the entries of an `[S * A, S]` pattern.
 
-    With `regular`, all actions of a state share their slots and nothing overflows.
+    With `regular`, all actions of a state share their slots and nothing overflows. With a `width`, which no row may
+    exceed, the layout depends on that alone.
     """
     n_states = pattern.shape[1]
     n_actions = pattern.shape[0] // n_states
-    kind, layout = _choose(pattern, regular)
+    layout: Any
+    kind, layout = _choose(pattern, regular) if not width else ("own", width)
+    if width * (1 + GATHER_COST) > n_states:
+        kind, layout = "dense", n_states
     width = len(layout) if kind == "band" else layout
     probs = aligned_zeros((*data.shape[:-1], n_actions, width, n_states))
-    storage = Band(probs, tuple(layout.tolist())) if kind == "band" else Dense(probs)
+    storage: Storage = Band(probs, tuple(layout.tolist())) if kind == "band" else Dense(probs)
     if kind in ("own", "shared"):
         index = aligned_zeros((n_actions if kind == "own" else 1, width, n_states), np.int32)
         index[:] = np.arange(n_states)
@@ -134,7 +139,7 @@ def pack(
     return storage, (_overflow(spills),) if spills else ()
 
 
-def _overflow(spills: list[list[NDArray[Any]]]) -> Overflow:
+def _overflow(spills: list[list[HostArray]]) -> Overflow:
     columns = [np.concatenate(parts, axis=-1) for parts in zip(*spills, strict=True)]
     # Padding to a power of two lets similar models share one compiled program.
     padding = (1 << (len(columns[1]) - 1).bit_length()) - len(columns[1])
@@ -142,7 +147,7 @@ def _overflow(spills: list[list[NDArray[Any]]]) -> Overflow:
     return Overflow(probs, *(index.astype(np.int32) for index in indices))
 
 
-def union_pattern(matrices: list[sparse.csr_array]) -> tuple[sparse.csr_array, NDArray[np.float64]]:
+def union_pattern(matrices: list[sparse.csr_array]) -> tuple[sparse.csr_array, Floats]:
     """One pattern that covers every matrix, and each matrix's values on it."""
     pattern = sparse.csr_array(sum(abs(matrix) for matrix in matrices))
     pattern.sum_duplicates()
@@ -152,7 +157,7 @@ def union_pattern(matrices: list[sparse.csr_array]) -> tuple[sparse.csr_array, N
     return pattern, np.stack([matrix[entries.row, entries.col] for matrix in matrices])
 
 
-def unpack(storage: Dense, overflow: Overflow | None) -> sparse.csr_array:
+def unpack(storage: Storage, overflow: Overflow | None) -> sparse.csr_array:
     """The `[S * A, S]` matrix of stationary storage."""
     n_actions, width, n_states = storage.probs.shape
     successors = np.broadcast_to(np.asarray(storage.successors(), np.int32), storage.probs.shape)

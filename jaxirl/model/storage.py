@@ -4,6 +4,7 @@ Inside jaxirl the state axis comes last, as in `q[action, state]`, so that every
 along it. `probs` has one more leading axis where the dynamics vary by step.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -27,12 +28,44 @@ def _scatter(mass: Array, index: Any, n_states: int) -> Array:
     return jnp.zeros(n_states, mass.dtype).at[jnp.ravel(index)].add(mass.ravel(), **_IN_BOUNDS)
 
 
-@register_dataclass
 @dataclass(frozen=True)
-class Dense:
-    """`probs[a, s', s]`: slot k of every pair is state k."""
+class Storage(ABC):
+    """`probs[a, k, s]` is the chance that action a leads from state s to the successor in slot k."""
 
     probs: Any
+
+    @abstractmethod
+    def successors(self) -> Any:
+        """`[A, K, S]`, or `[1, K, S]` where a state's actions share their slots."""
+
+    @abstractmethod
+    def expect(self, value: Array) -> Array: ...
+
+    @abstractmethod
+    def push(self, flow: Array) -> Array: ...
+
+    def mix(self, policy: Array) -> Self:
+        return replace(self, probs=sum_rows(self.probs * policy[:, None])[None])
+
+    def pick(self, action: Array) -> Self:
+        return replace(self, probs=pick_rows(self.probs, action)[None])
+
+    def matrix(self) -> Array:
+        """The first action's `[S, S']` matrix."""
+        size = self.probs.shape[-1]
+        return (
+            jnp.zeros((size, size), self.probs.dtype).at[np.arange(size)[None], self.successors()[0]].add(self.probs[0])
+        )
+
+    def with_own_slot(self) -> tuple[Self, Array]:
+        """The same with each state among its own shared slots, and the `[K, S]` mask of those."""
+        return self, jnp.asarray(self.successors()[0] == np.arange(self.probs.shape[-1]))
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Dense(Storage):
+    """Slot k of every pair is state k."""
 
     def successors(self) -> Any:
         n_states = self.probs.shape[-1]
@@ -45,16 +78,13 @@ class Dense:
     def push(self, flow: Array) -> Array:
         return sum_rows(matmul(self.probs, flow[:, :, None])[:, :, 0])
 
-    def mix(self, policy: Array) -> Self:
-        return replace(self, probs=sum_rows(self.probs * policy[:, None])[None])
-
-    def pick(self, action: Array) -> Self:
-        return replace(self, probs=pick_rows(self.probs, action)[None])
+    def matrix(self) -> Array:
+        return self.probs[0].T
 
 
 @register_dataclass
 @dataclass(frozen=True)
-class Band(Dense):
+class Band(Storage):
     """`probs[a, k, s]` leads to `s + offsets[k]`. Grids and chains need no index lookups."""
 
     offsets: tuple[int, ...] = field(metadata={"static": True})
@@ -75,10 +105,13 @@ class Band(Dense):
         first = [reach - offset for offset in self.offsets]
         return sum_terms(lambda k: mass[k, first[k] : first[k] + n_states], len(first))
 
+    def with_own_slot(self) -> tuple[Self, Array]:
+        return self, jnp.broadcast_to(np.array(self.offsets)[:, None] == 0, self.probs.shape[-2:])
+
 
 @register_dataclass
 @dataclass(frozen=True)
-class Table(Dense):
+class Table(Storage):
     """`probs[a, k, s]` leads to `index[a, k, s]`, or to `index[0, k, s]` where actions share slots."""
 
     index: Any
@@ -102,6 +135,11 @@ class Table(Dense):
 
     def pick(self, action: Array) -> Self:
         return replace(super().pick(action), index=pick_rows(self.index, action)[None])
+
+    def with_own_slot(self) -> tuple[Self, Array]:
+        index = jnp.concatenate([np.arange(self.probs.shape[-1], dtype=np.int32)[None, None], self.index], axis=1)
+        table = replace(self, probs=jnp.pad(self.probs, ((0, 0), (1, 0), (0, 0))), index=index)
+        return table, jnp.zeros(index.shape[1:], bool).at[0].set(True)
 
 
 @register_dataclass

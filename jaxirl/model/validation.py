@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from jaxirl.errors import SUM_TOLERANCE, InputError, require
+from jaxirl.shapes import Floats
 
 _ORDERS = {
     "SAS": ("state", "action", "next_state"),
@@ -47,7 +48,7 @@ def canonical(matrix: Any) -> sparse.csr_array:
     return matrix
 
 
-def row_scale(matrix: sparse.csr_array, used: NDArray[np.bool_], ending: Any, where: str = "") -> NDArray[np.float64]:
+def row_scale(matrix: sparse.csr_array, used: NDArray[np.bool_], ending: Any, where: str = "") -> Floats:
     """The factor that removes rounding from each used row's sum, and zeroes the other rows."""
     n_actions = matrix.shape[0] // matrix.shape[1]
 
@@ -85,13 +86,13 @@ def by_name(transitions: Any, order: str) -> tuple[Any, str]:
     return transitions.transpose(..., *_ORDERS["SAS"]).values, "SAS"
 
 
-def in_standard_order(array: NDArray[np.float64], order: str) -> NDArray[np.float64]:
+def in_standard_order(array: Any, order: str) -> Any:
     """Transpose to `[S, A, S']`, after a step axis if there is one."""
     axes, shape = axis_order(order), list(array.shape)
     require(
         array.ndim in (3, 4) and array.size, f"transitions must have shape [S, A, S'] or [steps, S, A, S'], not {shape}"
     )
-    array = np.moveaxis(array, [axes.index(axis) - 3 for axis in _ORDERS["SAS"]], (-3, -2, -1))
+    array = array.transpose([*range(array.ndim - 3), *(axes.index(axis) + array.ndim - 3 for axis in _ORDERS["SAS"])])
     require(
         array.shape[-3] == array.shape[-1],
         f"transitions of shape {shape} are not in the order {order!r}; the expected order is [S, A, S'],"

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxirl.numerics.loops import iterate, select
+from jaxirl.shapes import Scalar
 
 Operator = Callable[[Array], Array]
 
@@ -77,7 +78,9 @@ def bicgstab(apply: Operator, rhs: Array, goal: Array) -> Array:
     return scale * iterate(step, start, lambda state: ~(state.size > goal**2), KRYLOV_STEPS)[0].x
 
 
-def fixed_point(apply: Operator, rhs: Array, guess: Array, goal: Any, cycles: Any, norm: Operator = largest) -> Array:
+def fixed_point(
+    apply: Operator, rhs: Array, guess: Array, goal: Scalar, cycles: Scalar, norm: Operator = largest
+) -> Array:
     """Solve `x = rhs + apply(x)` until the residual's `norm` is `goal`, or rounding is all that is left.
 
     `apply` must not expand `norm`. A Krylov cycle is kept only if it shrinks the residual; one that

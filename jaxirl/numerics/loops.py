@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxirl.shapes import Scalar
+
 State = TypeVar("State")
 
 # XLA's CPU reductions over a leading axis are up to 8 times slower than the same terms written
@@ -16,7 +18,7 @@ UNROLL_LIMIT = 32
 
 
 def iterate(
-    step: Callable[[State], State], state: State, until: Callable[[State], Array], limit: Any
+    step: Callable[[State], State], state: State, until: Callable[[State], Array], limit: Scalar
 ) -> tuple[State, Array]:
     """Apply `step` until `until` holds or `limit` steps are spent. Returns the state and the count."""
     return lax.while_loop(

@@ -24,6 +24,7 @@ class Status(IntEnum):
     MISSED = 9
     NOT_RUN = 10
     INFINITE = 11
+    NOT_A_POLICY = 12
 
     @property
     def label(self) -> str:
@@ -47,6 +48,7 @@ _ADVICE = {
     Status.MISSED: "The budget ran out before the stopping rule held. Raise max_samples.",
     Status.NOT_RUN: "The method does not use this combination of settings.",
     Status.INFINITE: "At discount 1 a loop earns reward, or entropy, without end. Give it a cost, or discount.",
+    Status.NOT_A_POLICY: "The method's policy has a row that is not probabilities over the allowed actions.",
 }
 _LABELS = np.array([status.label for status in Status], dtype=object)
 

@@ -1,6 +1,6 @@
 """One-step backups, and the policies that action values define."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,25 +9,28 @@ from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import largest, own_rounding, rounding
 from jaxirl.numerics.loops import max_rows, sum_rows
 from jaxirl.numerics.status import Status, first_status
+from jaxirl.shapes import Scalar
 
 TOLERANCE = 1e-8
 MAX_ITERATIONS = 1_000_000
+NEVER = -1e30  # the log-probability of an action that is not allowed: finite, so that a count of 0 cancels it
 
 # At discount 1 no contraction bounds the error, so solvers go on as if episodes lasted this long.
 _UNDISCOUNTED_STEPS = 1e6
 
 
 class Plan(NamedTuple):
-    """Values and a policy. `error` bounds the error of the values."""
+    """Values and a policy. `error` bounds the error of the values. Only a soft plan has a `log_policy`."""
 
     value: Array
     policy: Array
     error: Array
     iterations: Array
     status: Array
+    log_policy: Array | None = None
 
 
-def action_values(dynamics: Dynamics, reward: Array, discount: Any, value: Array) -> Array:
+def action_values(dynamics: Dynamics, reward: Array, discount: Scalar, value: Array) -> Array:
     """`Q = r + discount * P V`, for a reward `[S]` or `[A, S]`."""
     return reward + discount * dynamics.expect(value)
 
@@ -36,24 +39,33 @@ def hard_max(dynamics: Dynamics, q: Array) -> Array:
     return dynamics.live(max_rows(dynamics.restrict(q)))
 
 
-def soft_max(dynamics: Dynamics, q: Array, temperature: Any) -> Array:
+def soft_max(dynamics: Dynamics, q: Array, temperature: Scalar) -> Array:
     """`temperature * log sum exp(Q / temperature)`, shifted so that it cannot overflow."""
     top = lax.stop_gradient(max_rows(dynamics.restrict(q)))
     return dynamics.live(top + temperature * jnp.log(sum_rows(_weights(dynamics, q, top, temperature))))
 
 
-def soft_policy(dynamics: Dynamics, q: Array, temperature: Any = 1.0) -> Array:
+def soft_policy(dynamics: Dynamics, q: Array, temperature: Scalar = 1.0) -> Array:
     q = dynamics.live(q)
     weights = _weights(dynamics, q, lax.stop_gradient(max_rows(dynamics.restrict(q))), temperature)
     return weights / sum_rows(weights)
 
 
-def _weights(dynamics: Dynamics, q: Array, top: Array, temperature: Any) -> Array:
+def log_policy(dynamics: Dynamics, q: Array, temperature: Scalar = 1.0) -> Array:
+    """From the differences of the action values, so that it stays finite where the policy underflows."""
+    q = dynamics.restrict(dynamics.live(q))
+    possible = q > -jnp.inf
+    gaps = jnp.where(possible, q - lax.stop_gradient(max_rows(q)), 0) / temperature
+    total = sum_rows(lax.optimization_barrier(jnp.where(possible, jnp.exp(gaps), 0)))
+    return jnp.where(possible, gaps - jnp.log(total), NEVER)
+
+
+def _weights(dynamics: Dynamics, q: Array, top: Array, temperature: Scalar) -> Array:
     # The barrier keeps XLA from computing each exponential again in every consumer.
     return lax.optimization_barrier(jnp.exp(dynamics.restrict((q - top) / temperature)))
 
 
-def greedy_policy(dynamics: Dynamics, q: Array, error: Any = 0.0) -> Array:
+def greedy_policy(dynamics: Dynamics, q: Array, error: Scalar = 0.0) -> Array:
     """Split evenly among the actions that values with this `error` cannot tell from the best."""
     q = dynamics.restrict(dynamics.live(q))
     top = max_rows(q)
@@ -61,25 +73,25 @@ def greedy_policy(dynamics: Dynamics, q: Array, error: Any = 0.0) -> Array:
     return best / sum_rows(best)
 
 
-def effective_horizon(discount: Any) -> Array:
+def effective_horizon(discount: Scalar) -> Array:
     """The factor by which a Bellman residual can understate the error of the values."""
     return jnp.where(discount < 1, jnp.divide(1, 1 - discount), _UNDISCOUNTED_STEPS)
 
 
-def residual_goal(value: Array, discount: Any, tolerance: Any) -> Array:
+def residual_goal(value: Array, discount: Scalar, tolerance: Scalar) -> Array:
     """The residual at which to stop. Values below 1 get a tolerance relative to their size."""
     allowed = tolerance * jnp.minimum(1, largest(value)) / effective_horizon(discount)
     return jnp.maximum(allowed, rounding(value))
 
 
-def unsettled(change: Array, value: Array, discount: Any, tolerance: Any) -> Array:
+def unsettled(change: Array, value: Array, discount: Scalar, tolerance: Scalar) -> Array:
     """Whether some state's residual is large for its own scale, though lost in the rounding of the largest value."""
     own = own_rounding(value)
     large = jnp.abs(change) > jnp.maximum(8 * own, 2 * tolerance / effective_horizon(discount))
     return (large & (own < rounding(value))).any()
 
 
-def verdict(value: Array, residual: Array, discount: Any, tolerance: Any) -> tuple[Array, Array]:
+def verdict(value: Array, residual: Array, discount: Scalar, tolerance: Scalar) -> tuple[Array, Array]:
     """The error bound and the status of values that have this residual."""
     steps = effective_horizon(discount)
     noise = rounding(value) * steps

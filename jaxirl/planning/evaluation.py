@@ -1,7 +1,6 @@
 """A policy's discounted values and visits: two sides of one linear system."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax.scipy.linalg import lu_factor, lu_solve
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import Operator, fixed_point, own_rounding
 from jaxirl.numerics.loops import iterate, sum_rows
+from jaxirl.shapes import Scalar
 
 # One right-hand side is faster by Krylov steps from about this many states on.
 DIRECT_STATES = 96
@@ -18,7 +18,7 @@ DIRECT_STATES = 96
 _MAX_CYCLES = 10_000
 
 
-def chain_operator(chain: Dynamics, discount: Any) -> Operator:
+def chain_operator(chain: Dynamics, discount: Scalar) -> Operator:
     return lambda value: discount * chain.expect(value)[0]
 
 
@@ -27,7 +27,7 @@ def total_mass(x: Array) -> Array:
 
 
 def chain_solvers(
-    chain: Dynamics, discount: Any, goal: Any = 0.0, direct_states: int = DIRECT_STATES
+    chain: Dynamics, discount: Scalar, goal: Scalar = 0.0, direct_states: int = DIRECT_STATES
 ) -> tuple[Operator, Operator]:
     """Solvers of `(I - discount * P) x = b` and of its transpose, to a residual of `goal`."""
     chain, discount = lax.stop_gradient((chain, discount))
@@ -58,12 +58,12 @@ def _refined(ahead: Operator, solve: Operator, earned: Array, guess: Array | Non
     return iterate(correct, first, lambda state: (state[1] == 0).all(), 4)[0][0]
 
 
-def chain_values(chain: Dynamics, earned: Array, discount: Any, guess: Array | None = None) -> Array:
+def chain_values(chain: Dynamics, earned: Array, discount: Scalar, guess: Array | None = None) -> Array:
     """A chain's values, with no derivatives."""
     return _refined(chain_operator(chain, discount), chain_solvers(chain, discount)[0], earned, guess)
 
 
-def policy_values(dynamics: Dynamics, policy: Array, reward: Array, discount: Any) -> Array:
+def policy_values(dynamics: Dynamics, policy: Array, reward: Array, discount: Scalar) -> Array:
     """`V = r_pi + discount * P_pi V`."""
     chain = dynamics.under(policy)
     earned = dynamics.live(sum_rows(policy * reward))
@@ -73,7 +73,7 @@ def policy_values(dynamics: Dynamics, policy: Array, reward: Array, discount: An
     return implicit_solve(lambda value: value - ahead(value), earned, partial(_refined, fixed, solve), transposed)
 
 
-def discounted_visits(dynamics: Dynamics, policy: Array, start: Array, discount: Any) -> Array:
+def discounted_visits(dynamics: Dynamics, policy: Array, start: Array, discount: Scalar) -> Array:
     """Expected discounted visits `[A, S]`, from `d = start + discount * P_pi' d`."""
     chain = dynamics.under(policy)
     solve, transposed = chain_solvers(chain, discount)
@@ -82,7 +82,7 @@ def discounted_visits(dynamics: Dynamics, policy: Array, start: Array, discount:
 
 
 def uniform_policy(dynamics: Dynamics) -> Array:
-    weights = dynamics.restrict(jnp.ones((dynamics.n_actions, dynamics.n_states), dynamics.storage.probs.dtype), 0)
+    weights = dynamics.restrict(jnp.ones((dynamics.n_actions, dynamics.n_states), dynamics.table.dtype), 0)
     return weights / sum_rows(weights)
 
 

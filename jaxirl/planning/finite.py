@@ -17,6 +17,7 @@ from jaxirl.numerics.loops import sum_rows
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups
 from jaxirl.planning.backups import Plan
+from jaxirl.shapes import Scalar
 
 
 def at_step(array: Array, step: Any) -> Array:
@@ -33,8 +34,8 @@ def backward(
     reward: Array,
     reduce: Callable[[Array, Array], Array],
     steps: int,
-    discount: Any = 1.0,
-    length: Any = None,
+    discount: Scalar = 1.0,
+    length: Scalar = None,
     final: Array | None = None,
 ) -> tuple[Array, Array]:
     """`Q_h = r_h + discount * P_h V_{h+1}` and `V_h = reduce(h, Q_h)`. Returns every V and Q.
@@ -57,7 +58,7 @@ def backward(
 
 
 def forward(
-    dynamics: Dynamics, policy: Array, start: Array, steps: int, discount: Any = 1.0, length: Any = None
+    dynamics: Dynamics, policy: Array, start: Array, steps: int, discount: Scalar = 1.0, length: Scalar = None
 ) -> Array:
     """Expected discounted visits `[steps, A, S]`, from `d_{h+1} = discount * P_h' (pi_h d_h)`."""
 
@@ -74,8 +75,8 @@ def policy_values(
     policy: Array,
     reward: Array,
     steps: int,
-    discount: Any = 1.0,
-    length: Any = None,
+    discount: Scalar = 1.0,
+    length: Scalar = None,
     final: Array | None = None,
 ) -> tuple[Array, Array]:
     return backward(dynamics, reward, lambda h, q: sum_rows(at_step(policy, h) * q), steps, discount, length, final)
@@ -85,9 +86,9 @@ def best_values(
     dynamics: Dynamics,
     reward: Array,
     steps: int,
-    discount: Any = 1.0,
-    length: Any = None,
-    temperature: Any = None,
+    discount: Scalar = 1.0,
+    length: Scalar = None,
+    temperature: Scalar = None,
     final: Array | None = None,
 ) -> tuple[Array, Array]:
     """Optimal values, or soft values at a `temperature`."""
@@ -102,18 +103,20 @@ def finite_plan(
     dynamics: Dynamics,
     reward: Array,
     steps: int,
-    discount: Any = 1.0,
-    length: Any = None,
-    temperature: Any = None,
+    discount: Scalar = 1.0,
+    length: Scalar = None,
+    temperature: Scalar = None,
     final: Array | None = None,
 ) -> Plan:
     value, q = best_values(dynamics, reward, steps, discount, length, temperature, final)
+    log_policy = None
     if temperature is None:
         policy = jax.vmap(lambda q, value: backups.greedy_policy(dynamics, q, own_rounding(value)))(q, value)
     else:
         policy = jax.vmap(lambda q: backups.soft_policy(dynamics, q, temperature))(q)
+        log_policy = jax.vmap(lambda q: backups.log_policy(dynamics, q, temperature))(q)
     if length is not None:
         policy = jnp.where(jnp.arange(steps)[:, None, None] < length, policy, 0)
     error = lax.stop_gradient(steps * rounding(value))
     status = first_status((~jnp.isfinite(error), Status.NOT_FINITE))
-    return Plan(value, policy, error, jnp.int32(steps if length is None else length), status)
+    return Plan(value, policy, error, jnp.int32(steps if length is None else length), status, log_policy)

@@ -1,6 +1,6 @@
 """Optimal discounted values: value iteration, policy iteration and what lies between."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,6 +12,7 @@ from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups
 from jaxirl.planning.backups import MAX_ITERATIONS, TOLERANCE, Plan
 from jaxirl.planning.evaluation import chain_operator
+from jaxirl.shapes import Scalar
 
 METHODS = ("auto", "value-iteration", "policy-iteration", "modified-policy-iteration")
 
@@ -33,11 +34,11 @@ class _Iterate(NamedTuple):
 def optimal_plan(
     dynamics: Dynamics,
     reward: Array,
-    discount: Any,
+    discount: Scalar,
     *,
     method: str = "auto",
-    tolerance: Any = TOLERANCE,
-    max_iterations: Any = MAX_ITERATIONS,
+    tolerance: Scalar = TOLERANCE,
+    max_iterations: Scalar = MAX_ITERATIONS,
 ) -> Plan:
     """Solve `V = max_a r + discount * P V` below discount 1. Methods differ in how far they evaluate a policy."""
     dynamics, reward, discount = lax.stop_gradient((dynamics, reward, discount))

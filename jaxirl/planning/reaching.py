@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.loops import argmax_rows, iterate, max_rows
+from jaxirl.shapes import Scalar
 
 
 def _chance(dynamics: Dynamics, states: Array) -> Array:
@@ -35,7 +36,7 @@ def without_forbidden(dynamics: Dynamics, reward: Array) -> tuple[Dynamics, Arra
     return replace(dynamics, permitted=allowed), jnp.where(allowed, reward, 0)
 
 
-def can_reach(dynamics: Dynamics, usable: Any, targets: Array, needed: Any = True) -> Array:
+def can_reach(dynamics: Dynamics, usable: Any, targets: Array, needed: Scalar = True) -> Array:
     """The targets, and the states from which `usable[A, S]` actions may lead to one."""
 
     def widen(state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -45,7 +46,7 @@ def can_reach(dynamics: Dynamics, usable: Any, targets: Array, needed: Any = Tru
     return iterate(widen, (targets, jnp.asarray(needed)), lambda state: ~state[1], dynamics.n_states)[0][0]
 
 
-def can_end(dynamics: Dynamics, usable: Any, needed: Any = True) -> Array:
+def can_end(dynamics: Dynamics, usable: Any, needed: Scalar = True) -> Array:
     return can_reach(dynamics, usable, max_rows(usable & (ending_chance(dynamics) > 0)), needed)
 
 

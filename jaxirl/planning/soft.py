@@ -1,6 +1,6 @@
 """Discounted soft values, differentiable by the implicit function theorem."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,21 +13,22 @@ from jaxirl.planning import backups, reaching
 from jaxirl.planning.backups import TOLERANCE, Plan
 from jaxirl.planning.evaluation import DIRECT_STATES, chain_solvers, implicit_solve
 from jaxirl.planning.undiscounted import ending_values
+from jaxirl.shapes import Scalar
 
 MAX_NEWTON_STEPS = 2_000
 _POLISHING_STEPS = 20
-_NEVER = 1e-9
+_RARELY = 1e-9
 
 
 def soft_plan(
     dynamics: Dynamics,
     reward: Array,
-    discount: Any,
-    temperature: Any = 1.0,
+    discount: Scalar,
+    temperature: Scalar = 1.0,
     *,
     guess: Array | None = None,
-    tolerance: Any = TOLERANCE,
-    max_iterations: Any = MAX_NEWTON_STEPS,
+    tolerance: Scalar = TOLERANCE,
+    max_iterations: Scalar = MAX_NEWTON_STEPS,
     undiscounted: bool = False,
 ) -> Plan:
     """Solve `V = softmax_a (r + discount * P V)` by Newton's method, which is soft policy iteration.
@@ -44,17 +45,23 @@ def soft_plan(
     last, steps = _newton(model, earned, factor, heat, guess, tolerance, max_iterations, undiscounted)
     error, status = backups.verdict(last.value, largest(last.change), factor, tolerance)
     value = differentiable(dynamics, reward, discount, temperature, last.value)
-    policy = backups.soft_policy(dynamics, backups.action_values(dynamics, reward, discount, value), temperature)
+    q = backups.action_values(dynamics, reward, discount, value)
     if undiscounted:
         endless = last.trapped.any()
         infinite = reaching.can_reach(model, model.restrict(earned != -jnp.inf, False), last.trapped, endless)
         value = dynamics.live(jnp.where(infinite, jnp.inf, jnp.where(endless, jnp.nan, value)))
         error, status = jnp.where(endless, jnp.inf, error), first_status((endless, Status.INFINITE), otherwise=status)
-    return Plan(value, policy, error, steps, status)
+    policy = backups.soft_policy(dynamics, q, temperature)
+    return Plan(value, policy, error, steps, status, backups.log_policy(dynamics, q, temperature))
 
 
 def differentiable(
-    dynamics: Dynamics, reward: Array, discount: Any, temperature: Any, value: Array, direct_states: int = DIRECT_STATES
+    dynamics: Dynamics,
+    reward: Array,
+    discount: Scalar,
+    temperature: Scalar,
+    value: Array,
+    direct_states: int = DIRECT_STATES,
 ) -> Array:
     """Attach to solved soft values their derivatives in every other argument."""
     value = lax.stop_gradient(value)
@@ -80,11 +87,11 @@ class _Point(NamedTuple):
 def _newton(
     dynamics: Dynamics,
     reward: Array,
-    discount: Any,
-    temperature: Any,
+    discount: Scalar,
+    temperature: Scalar,
     guess: Array,
-    tolerance: Any,
-    max_iterations: Any,
+    tolerance: Scalar,
+    max_iterations: Scalar,
     undiscounted: bool,
 ) -> tuple[_Point, Array]:
     def measured(value: Array, before: Array, polished: Array) -> _Point:
@@ -93,7 +100,7 @@ def _newton(
         policy, trapped = backups.soft_policy(dynamics, q, temperature), jnp.array(False)
         if undiscounted:
             # The values never fall, so a loop that is left this rarely costs nothing, entropy included.
-            likely = policy > jnp.clip(64 * own_rounding(value) / temperature, _NEVER, 0.01 / dynamics.n_actions)
+            likely = policy > jnp.clip(64 * own_rounding(value) / temperature, _RARELY, 0.01 / dynamics.n_actions)
             trapped = ~reaching.can_end(dynamics, likely, discount == 1) & (discount == 1)
         return _Point(value, change, policy, trapped, before, polished)
 

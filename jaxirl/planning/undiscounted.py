@@ -5,7 +5,7 @@ earns. Policy iteration from a policy that ends, changing an action only for a s
 leaves the policies that end only for a loop that earns reward, and then the value is infinite.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -17,6 +17,7 @@ from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups, reaching
 from jaxirl.planning.backups import Plan
 from jaxirl.planning.evaluation import chain_values
+from jaxirl.shapes import Scalar
 
 _STOP = -1  # in place of an action: stay among the free ones, for a value of 0
 _BACKUPS = 1_000  # at most, between two evaluations
@@ -45,7 +46,9 @@ def ending_values(dynamics: Dynamics, reward: Array, needed: Array) -> Array:
     return chain_values(_chain(dynamics, action), _taken(reward, action), 1.0)
 
 
-def undiscounted_plan(dynamics: Dynamics, reward: Array, tolerance: Any, max_iterations: Any, needed: Array) -> Plan:
+def undiscounted_plan(
+    dynamics: Dynamics, reward: Array, tolerance: Scalar, max_iterations: Scalar, needed: Array
+) -> Plan:
     dynamics, reward = reaching.without_forbidden(dynamics, reward)
     free = reaching.free_actions(dynamics, reward, needed)
     action, ends = reaching.way_out(dynamics, max_rows(free), needed)

@@ -7,7 +7,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from numpy.typing import NDArray
+
+from jaxirl.shapes import HostArray
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY, BLACK = COLOURS = (
@@ -27,7 +28,7 @@ class Sheet(Figure):
 
 def panels(
     rows: int, columns: int, width: float = 3.4, height: float = 2.7, **options: Any
-) -> tuple[Figure, NDArray[Any]]:
+) -> tuple[Figure, HostArray]:
     figure = Sheet(figsize=(width * columns + 1.2, height * rows + 0.4), layout="constrained")
     axes = figure.subplots(rows, columns, squeeze=False, **options)
     for axis in axes.flat:

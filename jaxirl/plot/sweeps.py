@@ -122,7 +122,7 @@ def overview(grid: xr.Dataset, mdps: list[MDP]) -> Figure:
     figure, axes = panels(tasks, 5, width=2.9, height=2.5, width_ratios=[1, 1, 1, 1.2, 1.2])
     for _, row, _, case in cases:
         x = timescale(case)
-        _maps(axes[row, :3], mdps[row], x == "horizon")
+        _maps(axes[row, :3], mdps[row], case["algorithm"].item() == "maxent-paper")
         axes[row, 0].set_ylabel(text(case["task"].item()), fontsize=10)
         _curves(axes[row, 3], case.isel(environment=0), "error_count")
         axes[row, 3].get_legend().remove()

@@ -17,10 +17,12 @@ from numpy.typing import NDArray
 from jaxirl import limits
 from jaxirl.errors import InputError
 from jaxirl.runtime.options import Runtime
+from jaxirl.shapes import HostArray
 
 Indices = NDArray[np.int64]
 Outputs = dict[str, Any]
-Kernel = Callable[[Any, Any], Outputs]
+Kernel = Callable[[Any, Any], Outputs]  # its `on_host`, if it has one, is True, or None for "if it cannot be traced"
+Keep = Callable[[Outputs, Indices], Outputs]
 
 _CALL_BYTES = 1 << 19  # a CPU call's inputs and outputs stay in cache
 _CALL_CELLS = 64
@@ -40,9 +42,9 @@ class Job:
     cells: Callable[[Indices], Any]  # the inputs of some cells, stacked
     io_bytes: int  # of one cell's inputs and outputs
     work_bytes: int
-    cost: Callable[[Indices], NDArray[Any]] | None = None  # ranks cells by how long they run
+    cost: Callable[[Indices], HostArray] | None = None  # ranks cells by how long they run
     first_chunk: int = 2  # the cells in a chunk until their speed has been measured
-    keep: Callable[[Outputs], Outputs] | None = None  # reduces stacked outputs on the host
+    keep: Keep | None = None  # reduces some cells' stacked outputs on the host
     placed: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -117,6 +119,7 @@ class _Slot:
 
 _slots: dict[Any, _Slot] = {}
 _slots_lock = threading.RLock()
+_ON_HOST = object()
 
 
 def make_room() -> None:
@@ -139,17 +142,29 @@ def _compiled(job: Job, vectorised: bool, split: bool, device: Any, arguments: t
         slot = _slots[key] = _slots.pop(key, _Slot())
     with slot.lock:  # the other threads wait, rather than compile the same program
         if slot.compiled is None:
-            began = time.perf_counter()
-            options = compiler_options(device.platform, split)
-            slot.compiled = (
-                jax.jit(batched(job.kernel, vectorised), compiler_options=options).lower(*arguments).compile()
+            began, on_host = time.perf_counter(), getattr(job.kernel, "on_host", False)
+            program = jax.jit(
+                batched(job.kernel, vectorised), compiler_options=compiler_options(device.platform, split)
             )
+            try:
+                traced = None if on_host else program.trace(*arguments)
+            except Exception:  # NumPy fails on tracers in many ways. A real fault comes up again on the host.
+                if on_host is False:
+                    raise
+                traced = None
+            slot.compiled = _ON_HOST if traced is None else traced.lower().compile()
             compilations.count += 1
             compilations.seconds += time.perf_counter() - began
-    return slot.compiled
+    return functools.partial(_cell_by_cell, job.kernel) if slot.compiled is _ON_HOST else slot.compiled
 
 
-def _padded(array: NDArray[Any], width: int) -> NDArray[Any]:
+def _cell_by_cell(kernel: Kernel, shared: Any, cells: Any, count: Any) -> Outputs:
+    shared = jax.tree.map(np.asarray, shared)
+    each = [kernel(shared, jax.tree.map(lambda x, at=at: np.copy(x[at])[()], cells)) for at in range(count)]
+    return {name: np.stack([outputs[name] for outputs in each]) for name in each[0]}
+
+
+def _padded(array: HostArray, width: int) -> HostArray:
     return array if len(array) == width else array.take(np.arange(width), axis=0, mode="clip")
 
 
@@ -181,5 +196,5 @@ def run_chunk(job: Job, indices: Indices, runtime: Runtime, device: Any = None) 
                 if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
                     raise
                 raise InputError(f"this problem needs more memory than {device} has available") from error
-            parts.append(job.keep(outputs) if job.keep else outputs)
+            parts.append(job.keep(outputs, some) if job.keep else outputs)
     return joined(parts), time.perf_counter() - began

@@ -11,6 +11,7 @@ from jaxirl.errors import finite_array, require
 from jaxirl.inputs.mdp import MDP
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.planning import backups, finite, optimal
+from jaxirl.shapes import Floats
 from jaxirl.theory import feasible
 from jaxirl.theory.bounds import (
     aceirl_samples,
@@ -36,8 +37,6 @@ __all__ = [
     "seen_probability",
     "value_loss_bound",
 ]
-
-Floats = NDArray[np.float64]
 
 
 def _in_float64(kernel: Any, *arguments: Any) -> Any:

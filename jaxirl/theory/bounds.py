@@ -6,11 +6,9 @@ The size of a policy class enters as its logarithm, because `A ** S` overflows.
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxirl.errors import require
-
-Floats = NDArray[np.float64]
+from jaxirl.shapes import Floats
 
 
 def require_delta(delta: float) -> None:

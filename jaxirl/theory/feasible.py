@@ -1,13 +1,12 @@
 """The feasible reward set and the expert estimate. Arrays are `[A, S]`."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.loops import max_rows, sum_rows
+from jaxirl.shapes import Scalar
 
 
 def expert_estimate(counts: Array) -> Array:
@@ -16,7 +15,7 @@ def expert_estimate(counts: Array) -> Array:
     return (top & (sum_rows(top.astype(counts.dtype)) == 1)).astype(counts.dtype)
 
 
-def feasible_reward(dynamics: Dynamics, expert: Array, value: Array, penalty: Array, discount: Any) -> Array:
+def feasible_reward(dynamics: Dynamics, expert: Array, value: Array, penalty: Array, discount: Scalar) -> Array:
     """`R = -penalty * [expert = 0] + V - discount * P V`: Lemma 4.3, and with a step axis AceIRL's Lemma 3."""
     value = dynamics.live(value)
     if value.ndim == 1:

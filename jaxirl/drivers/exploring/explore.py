@@ -15,6 +15,7 @@ from jaxirl.drivers.gathering import as_model
 from jaxirl.errors import require, require_choice, require_count
 from jaxirl.exploration.simulation import ROUNDS, Rounds
 from jaxirl.exploration.strategies import Strategy, as_strategy, name_of
+from jaxirl.identity import ByValue
 from jaxirl.inputs.mdp import MDP
 from jaxirl.inputs.rewards import BY_STEP, arranged_reward
 from jaxirl.limits import require_memory
@@ -22,6 +23,7 @@ from jaxirl.numerics.status import Status
 from jaxirl.runtime.options import Options, Runtime
 from jaxirl.runtime.programs import Indices, Job
 from jaxirl.runtime.running import progress_bar, run
+from jaxirl.shapes import HostArray
 from jaxirl.theory.bounds import require_delta
 
 THRESHOLD = 0.4
@@ -71,7 +73,7 @@ def explore(
     per_round = episodes_per_round * steps
     rounds = max_samples // per_round
     require(rounds, f"max_samples is {max_samples:,}, less than the {per_round:,} samples of one round")
-    count_bytes = 8 * steps * int(np.prod(layout.storage.probs.shape[-3:]))
+    count_bytes = 8 * steps * int(np.prod(layout.table.shape[-3:]))
     require_memory(
         f"exploring {len(labels):,} seeds for {rounds:,} rounds", len(labels) * (4 * count_bytes + 64 * rounds)
     )
@@ -82,10 +84,10 @@ def explore(
     )
 
     table = (steps, layout.n_actions, layout.n_states)
-    state: dict[str, NDArray[Any]] = {
+    state: dict[str, HostArray] = {
         name: np.zeros((len(labels), *table)) for name in ("visits", "expert", "reward", "policy")
     }
-    state |= {"counts": np.zeros((len(labels), steps, *layout.storage.probs.shape[-3:]))}
+    state |= {"counts": np.zeros((len(labels), steps, *layout.table.shape[-3:]))}
     state |= {"rounds": np.zeros(len(labels), np.int32), "stopped": np.zeros(len(labels), bool)}
     curves = np.full((len(labels), -(-rounds // ROUNDS) * ROUNDS, 3), np.nan)
     settings = {
@@ -105,7 +107,7 @@ def explore(
             stacked = {name: np.stack([truth[name] for truth in truths]) for name in truths[0]}
             return stacked | {name: state[name][at] for name in _CARRIED} | {"seed": labels[at].astype(np.uint32)}
 
-        job = Job(Rounds(chosen), (layout, settings), len(active), cells, 4 * count_bytes, 12 * count_bytes)
+        job = Job(Rounds(ByValue(chosen)), (layout, settings), len(active), cells, 4 * count_bytes, 12 * count_bytes)
         return replace(job, first_chunk=1 + 2**20 // count_bytes // 4)
 
     with ExitStack() as stack:
@@ -129,16 +131,13 @@ def explore(
         Status.NOT_FINITE,
     )
     outputs = {
-        "regret": regret,
-        "accuracy": accuracy,
+        "regret/samples": regret,
+        "accuracy/samples": accuracy,
         "samples_to_threshold": np.where(reached, samples[(regret < threshold).argmax(1)], np.nan),
         "samples_used": state["rounds"].astype(np.int64) * per_round,
         "ace_gap": np.nan_to_num(gap).max(1),
         "status": codes,
-    } | {name: state[name] for name in ("policy", "visits", "reward")[: 3 if chosen.irl else 2]}
-    core = dict.fromkeys(("reward", "policy", "visits"), ("step", "state", "action")) | dict.fromkeys(
-        ("regret", "accuracy"), ("samples",)
-    )
+    } | {f"{name}/step/action/state": state[name] for name in ("policy", "visits", "reward")[: 3 if chosen.irl else 2]}
     record = {
         "env": env if isinstance(env, str) else "custom",
         "strategy": name_of(chosen),
@@ -155,7 +154,7 @@ def explore(
         "expert_error": expert_error,
     }
     return batches.dataset(
-        "explore", batch.variables(outputs, core), batch.coords | {"samples": samples}, first, record, runtime
+        "explore", batch.variables(outputs), batch.coords | {"samples": samples}, first, record, runtime
     )
 
 
@@ -206,7 +205,7 @@ def _with_final_values(mdp: MDP, horizon: int) -> MDP:
 def _truth(mdp: MDP, table: tuple[int, int, int]) -> dict[str, Any]:
     reward = mdp.reward[: table[0]].swapaxes(1, 2) if mdp.reward.ndim == 3 else mdp.reward.T
     return {
-        "probs": mdp.dynamics.regular.storage.probs,
+        "probs": mdp.dynamics.regular.table,
         "true_reward": np.broadcast_to(reward, table),
         "start": mdp.start,
     }

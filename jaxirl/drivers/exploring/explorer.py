@@ -9,31 +9,33 @@ from typing import Any, Self
 import jax
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
 from jaxirl.drivers import batches
 from jaxirl.errors import InputError, require, require_count
 from jaxirl.exploration import knowledge as know
 from jaxirl.exploration.knowledge import Knowledge
 from jaxirl.exploration.simulation import cells_to_sample
-from jaxirl.exploration.strategies import STRATEGIES, Strategy, as_strategy, name_of
+from jaxirl.exploration.strategies import STRATEGIES, Strategy, as_strategy, name_of, proposed, updated
 from jaxirl.files import results
+from jaxirl.identity import ByValue
 from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.model.storage import Dense
 from jaxirl.planning import finite
 from jaxirl.runtime.options import Runtime
 from jaxirl.runtime.programs import make_room
+from jaxirl.shapes import HostArray
 from jaxirl.theory.bounds import require_delta
 
-_propose = jax.jit(lambda strategy, *arguments: strategy.propose(*arguments).table, static_argnums=0)
+_propose = jax.jit(lambda strategy, *arguments: proposed(strategy.value, *arguments).table, static_argnums=0)
 
 
 @jax.jit(static_argnums=0)
-def _update(strategy: Strategy, knowledge: Knowledge, delta: Any) -> tuple[Any, Any, Any]:
-    knowledge = strategy.update(knowledge)
-    policy = finite.finite_plan(strategy.model(knowledge), knowledge.reward, len(knowledge.reward)).policy
-    return knowledge.reward, policy, know.accuracy(knowledge, delta, strategy.generative)
+def _update(keyed: ByValue[Strategy], knowledge: Knowledge, delta: Any) -> tuple[Any, Any, Any]:
+    strategy = keyed.value
+    knowledge = updated(strategy, knowledge)
+    policy = finite.finite_plan(strategy.model(knowledge), knowledge.reward_t, len(knowledge.reward_t)).policy
+    return knowledge.reward_t, policy, know.accuracy(knowledge, delta, strategy.generative)
 
 
 class Explorer:
@@ -66,12 +68,14 @@ class Explorer:
         parts = (Dynamics(Dense(self._counts), can_end=True), self._visits, self._expert, start, self._reward)
         return Knowledge(*jax.tree.map(np.array, parts))  # JAX may share a host array's memory
 
-    def propose(self, episodes: int = 1) -> NDArray[Any]:
+    def propose(self, episodes: int = 1) -> HostArray:
         """The policy `[step, state, action]` to run next; or, for a generative strategy, how often to sample each."""
         require_count("episodes", episodes)
         with jax.enable_x64(True):
             key, cell_key = jax.random.split(jax.random.fold_in(jax.random.key(self.seed), self.rounds))
-            table = _propose(self.strategy, self._knowledge(), np.float64(episodes), np.float64(self.delta), key)
+            table = _propose(
+                ByValue(self.strategy), self._knowledge(), np.float64(episodes), np.float64(self.delta), key
+            )
             if not self.strategy.generative:
                 return np.asarray(table).swapaxes(1, 2)
             total = episodes * len(table)
@@ -116,7 +120,7 @@ class Explorer:
         """The learned `reward` and `policy`, the `accuracy` bound, and the counts behind them."""
         with jax.enable_x64(True):
             reward, policy, accuracy = map(
-                np.asarray, _update(self.strategy, self._knowledge(), np.float64(self.delta))
+                np.asarray, _update(ByValue(self.strategy), self._knowledge(), np.float64(self.delta))
             )
         tables = {"reward": reward, "policy": policy, "visits": self._visits, "expert_actions": self._expert}
         variables = {
@@ -178,7 +182,7 @@ class Explorer:
                 break
         return result
 
-    def _episode(self, env: Any, policy: NDArray[Any], ask: Callable[[int, int], Any]) -> None:
+    def _episode(self, env: Any, policy: HostArray, ask: Callable[[int, int], Any]) -> None:
         rng = np.random.default_rng([self.seed, self.samples])  # so that a resumed run goes the same way
         first_state, first_action = int(env.observation_space.start), int(env.action_space.start)
         state = int(env.reset(seed=int(rng.integers(2**31)))[0]) - first_state

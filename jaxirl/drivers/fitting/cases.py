@@ -1,33 +1,36 @@
-"""An IRL problem, checked and laid out for the kernels: what `fit` and `cross_validate` share."""
+"""A model, a log and a method, checked and laid out for the kernels: what fits and sweeps share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxirl.drivers import batches
 from jaxirl.drivers.batches import Batch, Batched
 from jaxirl.drivers.gathering import with_logs
 from jaxirl.errors import require, require_choice
+from jaxirl.identity import ByValue
 from jaxirl.inputs.demonstrations import Codes, Demonstrations
 from jaxirl.inputs.mdp import MDP
+from jaxirl.irl import outputs
 from jaxirl.irl.cloning import Cloning
 from jaxirl.irl.lp import LP
 from jaxirl.irl.maxent import MaxEnt
-from jaxirl.irl.method import Method, Setting
-from jaxirl.irl.priors import Prior
+from jaxirl.irl.method import Method, Problem
+from jaxirl.irl.priors import Penalty, Prior
 from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.numerics.status import Status, first_status
-from jaxirl.runtime.programs import Indices, Job, Outputs
+from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, Timescale
+from jaxirl.runtime.programs import Indices, Job, Keep, Outputs
+from jaxirl.shapes import Floats, flip
 
 METHODS: dict[str, Method] = {method.name: method for method in (LP.paper(), LP(), MaxEnt.paper(), MaxEnt(), Cloning())}
 
 DISCOUNTS = (*(step / 20 for step in range(1, 20)), 0.99)
 HORIZONS = tuple(range(4, 21))
+
+Settings = dict[str, Batched]
 
 
 def as_method(method: Method | str | None) -> Method:
@@ -42,44 +45,52 @@ def as_method(method: Method | str | None) -> Method:
 
 @dataclass(frozen=True)
 class FitKernel:
-    method: Method
-    steps: int | None
-    undiscounted: bool = False
+    """Its inputs have the state axis last, and the method sees their transposes."""
+
+    method: ByValue[Method]
+    timescale: Timescale
+
+    @property
+    def on_host(self) -> bool | None:
+        return self.method.value.on_host or None
+
+    def problem(self, shared: Any, cell: Any) -> Problem:
+        dynamics, features = shared
+        prior = Penalty(*cell["prior"]) if "prior" in cell else None
+        given = None if features is None else features.T, prior, cell.get("initial"), cell.get("start")
+        return Problem(dynamics, flip(cell["counts"]), self.timescale.of(cell), *given)
 
     def __call__(self, shared: Any, cell: Any) -> Outputs:
-        setting = Setting(cell["discount"], cell["horizon"], cell["prior"], self.undiscounted)
-        dynamics, features = shared
-        outputs = self.method.fit(dynamics, features, cell["counts"], setting, self.steps)
-        empty = cell["counts"].sum() == 0
-        return outputs | {"status": first_status((empty, Status.TOO_LITTLE_DATA), otherwise=outputs["status"])}
+        return outputs.fit_outputs(self.method.value, self.problem(shared, cell))
 
 
-def candidates(batch: Batch, method: Method, discount: Any, horizon: Any, prior: Any) -> dict[str, Batched]:
-    """The discount, horizon and prior of every cell. A horizon of 0 stands for none."""
-    discounts, horizons = batches.timescales(batch, discount, horizon)
-    require(prior is None or isinstance(method, MaxEnt), f"{method.name} takes no prior")
+def candidates(batch: Batch, method: Method, discount: Any, horizon: Any, prior: Any) -> Settings:
+    """The discount of every cell, and its horizon and prior if it has them."""
+    settings = batches.timescales(batch, discount, horizon)
+    require(prior is None or method.takes_prior, f"{method.name} takes no prior")
     prior = getattr(method, "prior", None) if prior is None else prior
-    if np.ndim(prior) == 0:
-        priors = Batched((), Prior.of(prior).parameters)
-    else:
+    if method.takes_prior and np.ndim(prior) == 0:
+        settings["prior"] = Batched((), np.array(Prior.of(prior).penalty))
+    elif method.takes_prior:
         listed = [Prior.of(item) for item in prior]
         numeric = all(isinstance(item, int | float | np.number) for item in prior)
         batch.add_axis("prior", len(listed), [item.scale if numeric else str(item) for item in listed])
-        priors = Batched(("prior",), np.stack([item.parameters for item in listed]))
-    return {"discount": discounts, "horizon": horizons or Batched((), np.zeros((), np.int32)), "prior": priors}
+        settings["prior"] = Batched(("prior",), np.array([item.penalty for item in listed]))
+    return settings
 
 
-def fit_kernel(method: Method, mdp: MDP, settings: dict[str, Batched]) -> FitKernel:
-    """Refuse settings that do not suit, and fix what is static: the maximum of the horizon, or a discount of 1."""
-    longest = int(settings["horizon"].values.max())
-    horizons = settings["horizon"] if longest else None
-    method.check(mdp.dynamics, settings["discount"].values, horizons)
-    if not isinstance(method, Cloning):
-        batches.check_timescales(mdp, settings["discount"], longest)
-    if not longest:
-        return FitKernel(method.program(), None, bool(settings["discount"].values.max() == 1))
-    exact = longest > 20 or getattr(method, "deadline", False)
-    return FitKernel(method.program(), longest if exact else -(-longest // 10) * 10)  # short ones share two programs
+def fit_kernel(method: Method, mdp: MDP, settings: Settings) -> FitKernel:
+    """Refuse settings that do not suit, and fix what is static."""
+    kinds = [kind for kind in method.timescales if (kind == DISCOUNTED) != ("horizon" in settings)]
+    wanted = "a discount, not a horizon" if "horizon" in settings else "a horizon, not a discount alone"
+    require(kinds, f"{method.name} takes {wanted}")
+    timescale = batches.static_timescale(settings, kinds[0])
+    method.check(mdp.dynamics, timescale.of({name: item.values for name, item in settings.items()}))
+    if method.uses_model:
+        batches.check_timescales(mdp, settings["discount"], timescale.steps)
+    if timescale.steps and timescale.steps <= 20 and timescale.kind != DEADLINE:  # short ones share two programs
+        timescale = replace(timescale, steps=-(-timescale.steps // 10) * 10)
+    return FitKernel(ByValue(method.program()), timescale)
 
 
 def is_one_hot(mdp: MDP) -> bool:
@@ -88,17 +99,13 @@ def is_one_hot(mdp: MDP) -> bool:
     return bool(square and np.count_nonzero(features) == len(features) and (np.diagonal(features) == 1).all())
 
 
-def kernel_features(mdp: MDP, method: Method) -> NDArray[np.float64] | None:
+def kernel_features(mdp: MDP, method: Method) -> Floats | None:
     """Features with the state axis last. One-hot states become None, which needs no product."""
-    features = mdp.features
-    if features is None or not method.uses_features:
+    if mdp.features is None or not method.uses_features or (method.linear and is_one_hot(mdp)):
         return None
-    linear = getattr(method, "reward", None) is None
-    if linear and is_one_hot(mdp):
-        return None
-    if linear and mdp.dynamics.ended is not None:
+    if method.linear and mdp.dynamics.ended is not None:
         _refuse_terminal_features(mdp)
-    return np.ascontiguousarray(features.T)
+    return np.ascontiguousarray(mdp.features.T)
 
 
 def _refuse_terminal_features(mdp: MDP) -> None:
@@ -114,33 +121,39 @@ def _refuse_terminal_features(mdp: MDP) -> None:
     )
 
 
-def count_parameters(method: Method, dynamics: Dynamics, features: NDArray[Any] | None) -> int:
-    if isinstance(method, MaxEnt) and method.reward is not None:
-        return sum(np.size(leaf) for leaf in jax.tree.leaves(method.reward.parameters))
-    return dynamics.n_states if features is None else len(features)
+def count_weights(method: Method, dynamics: Dynamics, features: Floats | None) -> int:
+    return method.n_weights(dynamics.n_states if features is None else len(features))
 
 
-def entries(
-    demos: Demonstrations, method: Method, horizon: int, steps: int | None
-) -> tuple[Codes, tuple[int, int, int]]:
+def entries(demos: Demonstrations, method: Method, timescale: Timescale) -> tuple[Codes, tuple[int, int, int]]:
     """Each decision's place in the method's flattened `[channels, A, S]` counts, and that shape."""
-    channel, n_channels = method.channels(demos, horizon, steps)
+    channel, n_channels = method.channels(demos, timescale)
     shape = (n_channels, len(demos.actions), len(demos.states))
     require_memory(f"counting {n_channels:,} steps", 32 * int(np.prod(shape)))
     return demos.pair + channel * (shape[1] * shape[2]), shape
 
 
-def count(demos: Demonstrations, method: Method, horizon: int, steps: int | None) -> NDArray[np.float64]:
-    places, shape = entries(demos, method, horizon, steps)
+def count(demos: Demonstrations, method: Method, timescale: Timescale) -> Floats:
+    places, shape = entries(demos, method, timescale)
     return demos.total(places, int(np.prod(shape))).reshape(shape).astype(float)
 
 
+def by_horizon(kernel: FitKernel, settings: Settings) -> dict[int | None, Timescale]:
+    """A method may count the decisions differently at each."""
+    horizons = np.unique(settings["horizon"].values).tolist() if "horizon" in settings else [None]
+    return {horizon: replace(kernel.timescale, horizon=horizon) for horizon in horizons}
+
+
+def horizons_of(cells: dict[str, Any]) -> list[int | None]:
+    return list(cells["horizon"].tolist()) if "horizon" in cells else [None] * len(cells["discount"])
+
+
 @dataclass(frozen=True, eq=False)
-class Problem:
+class Case:
     mdp: MDP
-    demos: Demonstrations  # in the MDP's numbering
+    demos: Any  # `Demonstrations` in the MDP's numbering, or an `Occupancy`
     method: Method
-    features: NDArray[np.float64] | None
+    features: Floats | None
     estimated: bool
 
     @classmethod
@@ -148,44 +161,38 @@ class Problem:
         cls, models: Sequence[Any], logs: Sequence[Any], method: Method, features: Any, discount: Any
     ) -> list[Self]:
         require(features is None or method.uses_features, f"{method.name} takes no features")
-        myopic = (discount is not None and not np.any(discount)) or isinstance(method, Cloning)
+        myopic = (discount is not None and not np.any(discount)) or not method.uses_model
         pairs = with_logs(models, logs, features, myopic)
         return [cls(mdp, demos, method, kernel_features(mdp, method), models[0] is None) for mdp, demos in pairs]
 
     @property
-    def n_parameters(self) -> int:
-        return count_parameters(self.method, self.mdp.dynamics, self.features)
+    def n_weights(self) -> int:
+        return count_weights(self.method, self.mdp.dynamics, self.features)
 
     def job(
         self,
         size: int,
         cells: Callable[[Indices], Any],
         kernel: FitKernel,
-        keep: Callable[[Outputs], Outputs],
+        keep: Keep,
         dynamics: Dynamics | None = None,
     ) -> Job:
         """Fits whose inputs, `counts` among them, come from `cells`. Such jobs share one compiled program."""
         prepared = self.method.prepare(dynamics or self.mdp.dynamics)
         io_bytes = 2 * cells(np.zeros(1, np.int64))["counts"].nbytes + 24 * prepared.n_states * prepared.n_actions
-        work_bytes = self.method.cell_bytes(prepared, self.n_parameters, kernel.steps)
+        work_bytes = self.method.cell_bytes(prepared, self.n_weights, kernel.timescale.steps)
         return Job(kernel, (prepared, self.features), size, cells, io_bytes, work_bytes, keep=keep)
 
 
-def horizons(settings: dict[str, Batched]) -> list[int]:
-    return list(np.unique(settings["horizon"].values).tolist())
-
-
-def with_counts(
-    batch: Batch, settings: dict[str, Batched], counts: dict[int, NDArray[np.float64]]
-) -> Callable[[Indices], Any]:
+def with_counts(batch: Batch, settings: Settings, counts: dict[int | None, Floats]) -> Callable[[Indices], Any]:
     """The cells of a batch, each with the counts for its horizon. They hold no rows, so they travel light."""
 
     def cells(indices: Indices) -> Any:
         taken = batch.take(settings, indices)
-        return taken | {"counts": np.stack([counts[horizon] for horizon in taken["horizon"].tolist()])}
+        return taken | {"counts": np.stack([counts[horizon] for horizon in horizons_of(taken)])}
 
     return cells
 
 
-def without(names: Sequence[str]) -> Callable[[Outputs], Outputs]:
-    return lambda outputs: {name: values for name, values in outputs.items() if name not in names}
+def keeping(wanted: Callable[[str], Any]) -> Keep:
+    return lambda chunk, _: {key: values for key, values in chunk.items() if wanted(outputs.parse(key)[0])}

@@ -13,25 +13,26 @@ from scipy.special import stdtrit
 
 from jaxirl.drivers.batches import Batch, Batched
 from jaxirl.drivers.fitting import cases
-from jaxirl.drivers.fitting.cases import FitKernel, Problem
-from jaxirl.drivers.fitting.fit import fit_problems
+from jaxirl.drivers.fitting.cases import Case, FitKernel, Settings
+from jaxirl.drivers.fitting.fit import fit_cases
 from jaxirl.drivers.fitting.splitting import Split
+from jaxirl.drivers.gathering import as_demonstrations
 from jaxirl.errors import InputError, require, require_count
 from jaxirl.files.results import to_json
 from jaxirl.inputs.estimation import estimate_dynamics
 from jaxirl.irl.cloning import Cloning
-from jaxirl.irl.maxent import MaxEnt
-from jaxirl.irl.maxent_paper import PaperMaxEnt
 from jaxirl.irl.method import Method
+from jaxirl.irl.outputs import by_name
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics import status
 from jaxirl.numerics.status import Status
+from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, Timescale
 from jaxirl.runtime.options import Options, Runtime
 from jaxirl.runtime.programs import Indices, Job, Outputs
 from jaxirl.runtime.running import run
+from jaxirl.shapes import Floats, HostArray, flip
 
-AUTO_PRIORS = ("gaussian(1)", "gaussian(10)", "sparse(3)", "sparse(30)")
-AUTO_PRIOR_WEIGHTS = 16  # with fewer weights, a weak prior serves, and keeps intervals honest
+LIKELIHOOD, MATCHED = "log-likelihood", "decisions matched"
 _SAME_SCORE = 1.92  # a likelihood-ratio test at 5% cannot tell smaller differences apart either
 
 
@@ -59,13 +60,16 @@ def cross_validate(
     matched for a greedy method), `best_discount` or `best_horizon`, and the `plausible` set.
     """
     runtime, batch = Runtime.of(options), Batch()
-    (problem,) = Problem.listed([dynamics], [demos], cases.as_method(method), features, discount)
+    (case,) = Case.listed([dynamics], [as_demonstrations(demos)], cases.as_method(method), features, discount)
     require_count("bootstrap", bootstrap, 0)
-    settings = cases.candidates(batch, problem.method, *_defaults(problem, discount, horizon, prior))
+    if discount is None and horizon is None:
+        discount, horizon = (cases.DISCOUNTS, None) if DISCOUNTED in case.method.timescales else (None, cases.HORIZONS)
+    prior = case.method.priors(case.n_weights) if prior is None else prior
+    settings = cases.candidates(batch, case.method, discount, horizon, prior)
     require(set(batch.sizes) <= {"discount", "horizon", "prior"}, "candidates must be numbers or lists of numbers")
-    kernel = cases.fit_kernel(problem.method, problem.mdp, settings)
-    split = Split.of(problem.demos, folds, seed)
-    by_unit, codes, baselines = _held_out(problem, split, batch, settings, kernel, runtime)
+    kernel = cases.fit_kernel(case.method, case.mdp, settings)
+    split = Split.of(case.demos, folds, seed)
+    scoring, by_unit, codes, baselines = _held_out(case, split, batch, settings, kernel, runtime)
 
     score = by_unit.sum(1)
     usable = status.usable(codes) & np.isfinite(score)
@@ -75,9 +79,9 @@ def cross_validate(
     best = int(np.where(usable, score, -np.inf).argmax())
     plausible = usable & _indistinguishable(by_unit, best)
     winner = {name: Batched((), values[0]) for name, values in batch.take(settings, np.array([best])).items()}
-    refit = fit_problems([problem], Batch(), winner, replace(runtime, progress=False), None)
+    refit = fit_cases([case], Batch(), winner, replace(runtime, progress=False), None)
 
-    variables = batch.variables({"score": score, "status": codes}, {})
+    variables = batch.variables({"score": score, "status": codes})
     variables["score_se"] = variables["score"].copy(data=_paired_error(by_unit, best).reshape(variables["score"].shape))
     variables["plausible"] = variables["score"].copy(data=plausible.reshape(variables["score"].shape))
     result = refit.drop_vars(["discount", "horizon"], errors="ignore").rename(
@@ -88,117 +92,119 @@ def cross_validate(
         result["plausible"] = result["plausible"].any("prior")
         result["best_prior"] = batch.coords["prior"][batch.positions(np.array(best))["prior"]]
     result["best_discount"] = winner["discount"].values
-    if kernel.steps:
+    if "horizon" in winner:
         result["best_horizon"] = winner["horizon"].values
     result["flat"] = bool(result["plausible"].size > 1 and result["plausible"].all())
     if bootstrap:
         result = result.assign(
-            _bootstrap(problem, split, batch, settings, kernel, plausible, best, bootstrap, result, runtime)
+            _bootstrap(case, split, batch, settings, kernel, plausible, best, bootstrap, result, runtime)
         )
     record = json.loads(refit.attrs["settings"]) | {"folds": split.n_folds, "seed": seed, "bootstrap": bootstrap}
     record |= {
         "episodes": split.episodes,
-        "score": "log-likelihood" if problem.method.soft else "decisions matched",
+        "score": scoring,
     }
     return result.assign_attrs(kind="cross-validation", settings=to_json(record))
 
 
-def _defaults(problem: Problem, discount: Any, horizon: Any, prior: Any) -> tuple[Any, Any, Any]:
-    method = problem.method
-    if discount is None and horizon is None:
-        discount, horizon = (None, cases.HORIZONS) if isinstance(method, PaperMaxEnt) else (cases.DISCOUNTS, None)
-    if (
-        prior is None
-        and isinstance(method, MaxEnt)
-        and method.prior == "auto"
-        and problem.n_parameters >= AUTO_PRIOR_WEIGHTS
-    ):
-        prior = AUTO_PRIORS if method.reward is None else AUTO_PRIORS[:2]
-    return discount, horizon, prior
-
-
-def _models(problem: Problem, split: Split) -> list[Dynamics]:
+def _models(case: Case, split: Split) -> list[Dynamics]:
     """The dynamics that each fold trains with. Estimated ones never see the fold's own rows."""
-    if problem.estimated:
-        return estimate_dynamics(problem.demos, problem.mdp.dynamics.allowed, split.training())
-    return [problem.mdp.dynamics] * split.n_folds
+    if case.estimated:
+        return estimate_dynamics(case.demos, case.mdp.dynamics.allowed, split.training())
+    return [case.mdp.dynamics] * split.n_folds
 
 
-def _tallies(problem: Problem, split: Split, horizons: Any, steps: int | None) -> dict[int, Callable[[Any], Any]]:
+def _tallies(case: Case, split: Split, kernel: FitKernel, settings: Settings) -> dict[int | None, Callable[[Any], Any]]:
     """For each horizon, a function from how often each unit counts to the method's counts."""
 
-    def tally(horizon: int) -> Callable[[Any], Any]:
-        places, shape = cases.entries(problem.demos, problem.method, horizon, steps)
-        by_unit = split.tally(problem.demos, places, int(np.prod(shape)))
+    def tally(timescale: Timescale) -> Callable[[Any], Any]:
+        places, shape = cases.entries(case.demos, case.method, timescale)
+        by_unit = split.tally(case.demos, places, int(np.prod(shape)))
         return lambda times: (1.0 * times @ by_unit).reshape(shape)
 
-    return {horizon: tally(horizon) for horizon in horizons}
+    return {horizon: tally(timescale) for horizon, timescale in cases.by_horizon(kernel, settings).items()}
+
+
+def _scored(kinds: list[str], possible: HostArray, tested: list[Any], outputs: Outputs, _: Indices) -> Outputs:
+    """`tested` holds the held-out units' decisions, and then the same by step."""
+    fits = by_name(outputs)
+    policy, rows = fits["policy"], tested[fits["policy"].ndim - 3]
+    scores = {"status": fits["status"]}
+    for kind in kinds:
+        table = fits["log_policy"] if kind == LIKELIHOOD else _most_likely(policy)
+        scores[kind] = (rows @ flip(table).reshape(len(table), -1).T).T
+    if len(kinds) > 1:
+        first = policy if policy.ndim == 3 else policy[:, 0]
+        scores["rules out"] = ((first == 0) & possible).any((1, 2)) & status.usable(fits["status"])
+    return scores
 
 
 def _held_out(
-    problem: Problem, split: Split, batch: Batch, settings: dict[str, Batched], kernel: FitKernel, runtime: Runtime
-) -> tuple[NDArray[np.float64], NDArray[np.int32], dict[str, Any]]:
-    """Each candidate's score on each unit, its worst status over the folds, and the baselines' scores."""
-    demos, soft, steps = problem.demos, problem.method.soft, kernel.steps
-    size = len(demos.states) * len(demos.actions)
-    stationary = tested = split.tally(demos, demos.pair, size)
-    tallies = _tallies(problem, split, cases.horizons(settings), steps)
-    if steps and getattr(problem.method, "deadline", False):
-        tested = split.tally(demos, demos.pair + demos.step * size, steps * size)
+    case: Case, split: Split, batch: Batch, settings: Settings, kernel: FitKernel, runtime: Runtime
+) -> tuple[str, Floats, NDArray[np.int32], dict[str, Any]]:
+    """The kind of score; each candidate's on each unit, and its worst status over the folds; and the baselines'.
 
-    def scored(rows: Any, outputs: Outputs) -> Outputs:
-        table = outputs["log_policy"] if soft else _most_likely(outputs["policy"])
-        return {"score": (rows @ table.reshape(len(table), -1).T).T, "status": outputs["status"]}
+    A policy that rules actions out has no useful likelihood. Where the method does not say, its policies decide.
+    """
+    demos, temperature, steps = case.demos, case.method.temperature, kernel.timescale.steps or 1
+    kinds = [LIKELIHOOD, MATCHED] if temperature is None else [LIKELIHOOD if temperature else MATCHED]
+    size, possible = (
+        len(demos.states) * len(demos.actions),
+        case.mdp.dynamics.allowed & ~case.mdp.dynamics.terminal[:, None],
+    )
+    tested, tallies = [split.tally(demos, demos.pair, size)], _tallies(case, split, kernel, settings)
+    if kernel.timescale.kind == DEADLINE:
+        require(demos.lengths.max() <= steps, f"an episode has {demos.lengths.max()} decisions, more than {steps}")
+        tested.append(split.tally(demos, demos.pair + demos.step * size, steps * size))
+    scorers = [
+        partial(_scored, kinds, possible, [rows[split.fold == k] for rows in tested]) for k in range(split.n_folds)
+    ]
 
     def candidates(fold: int, dynamics: Dynamics) -> Job:
-        if problem.estimated and kernel.undiscounted:
-            cases.fit_kernel(problem.method, replace(problem.mdp, dynamics=dynamics), settings)
+        if case.estimated and kernel.timescale.undiscounted:
+            cases.fit_kernel(case.method, replace(case.mdp, dynamics=dynamics), settings)
         counts = {horizon: tally(split.fold != fold) for horizon, tally in tallies.items()}
-        cells = cases.with_counts(batch, settings, counts)
-        return problem.job(batch.size, cells, kernel, partial(scored, tested[split.fold == fold]), dynamics)
+        return case.job(batch.size, cases.with_counts(batch, settings, counts), kernel, scorers[fold], dynamics)
+
+    cloning = replace(case, method=Cloning(), features=None)
+    plain = cases.fit_kernel(cloning.method, case.mdp, {"discount": Batched((), np.zeros(()))})
 
     def baselines(fold: int) -> Job:
         """Cloning on the training rows; and on none, which is the uniform policy."""
-        counts = (np.outer([1.0, 0.0], split.fold != fold) @ stationary).reshape(2, 1, len(demos.actions), -1)
-        cloning = replace(problem, method=Cloning(), features=None)
+        counts = (np.outer([1.0, 0.0], split.fold != fold) @ tested[0]).reshape(2, 1, len(demos.actions), -1)
+        return cloning.job(2, lambda at: {"discount": 0.0 * at, "counts": counts[at]}, plain, scorers[fold])
 
-        def cells(indices: Indices) -> Any:
-            return batch.take(settings, 0 * indices) | {"counts": counts[indices]}
-
-        return cloning.job(2, cells, FitKernel(Cloning(), None), partial(scored, stationary[split.fold == fold]))
-
-    jobs = [candidates(fold, dynamics) for fold, dynamics in enumerate(_models(problem, split))]
+    jobs = [candidates(fold, dynamics) for fold, dynamics in enumerate(_models(case, split))]
     parts = run(jobs + [baselines(fold) for fold in range(split.n_folds)], runtime)
-    fits, plain = parts[: split.n_folds], parts[split.n_folds :]
-    cloning, uniform = np.sum([part["score"].sum(1) for part in plain], axis=0)
-    by_unit = np.concatenate([part["score"] for part in fits], axis=1).astype(float)
-    return (
-        by_unit,
-        np.max([part["status"] for part in fits], axis=0),
-        {"cloning_score": cloning, "uniform_score": uniform},
+    fits, others = parts[: split.n_folds], parts[split.n_folds :]
+    kind = kinds[-1] if any(np.any(part.get("rules out")) for part in fits) else kinds[0]
+    totals = dict(
+        zip(("cloning_score", "uniform_score"), np.sum([part[kind].sum(1) for part in others], axis=0), strict=True)
     )
+    by_unit = np.concatenate([part[kind] for part in fits], axis=1).astype(float)
+    return kind, by_unit, np.max([part["status"] for part in fits], axis=0), totals
 
 
-def _most_likely(policy: NDArray[Any]) -> NDArray[Any]:
-    top = policy == policy.max(-2, keepdims=True)
-    return top / top.sum(-2, keepdims=True)
+def _most_likely(policy: Floats) -> Floats:
+    top = policy == policy.max(-1, keepdims=True)
+    return top / top.sum(-1, keepdims=True)
 
 
-def _paired_error(by_unit: NDArray[np.float64], best: int) -> NDArray[np.float64]:
+def _paired_error(by_unit: Floats, best: int) -> Floats:
     """The standard error of each candidate's total shortfall from the best, paired by unit."""
     return (by_unit - by_unit[best]).std(1, ddof=1) * np.sqrt(by_unit.shape[1])
 
 
-def _indistinguishable(by_unit: NDArray[np.float64], best: int) -> NDArray[np.bool_]:
+def _indistinguishable(by_unit: Floats, best: int) -> NDArray[np.bool_]:
     shortfall = (by_unit[best] - by_unit).sum(1)
     return shortfall <= np.maximum(stdtrit(by_unit.shape[1] - 1, 0.975) * _paired_error(by_unit, best), _SAME_SCORE)
 
 
 def _bootstrap(
-    problem: Problem,
+    case: Case,
     split: Split,
     batch: Batch,
-    settings: dict[str, Batched],
+    settings: Settings,
     kernel: FitKernel,
     plausible: NDArray[np.bool_],
     best: int,
@@ -208,23 +214,24 @@ def _bootstrap(
 ) -> dict[str, Any]:
     """Weights move with the timescale, so an interval spans those at the best, shortest and longest plausible ones."""
     names = [name for name in ("weights", "reward") if name in refit]
-    require(names, f"{problem.method.name} has no reward to bootstrap")
+    if not names:
+        return {}
     priors = batch.sizes.get("prior", 1)  # the fastest axis
     open_cells = np.flatnonzero(plausible.reshape(-1, priors).any(1)) * priors + best % priors
     timescales = batch.take(settings, open_cells)
-    ends = open_cells[np.lexsort((timescales["discount"], timescales["horizon"]))[[0, -1]]]
+    ends = open_cells[np.lexsort([timescales[name] for name in ("discount", "horizon") if name in timescales])[[0, -1]]]
     turns = np.unique([best, *ends])
     units = len(split.fold)
     weights = np.random.default_rng([split.seed, 1]).multinomial(units, np.full(units, 1 / units), replicates)
-    tallies = _tallies(problem, split, set(batch.take(settings, turns)["horizon"].tolist()), kernel.steps)
+    tallies = _tallies(case, split, kernel, settings)
 
     def cells(indices: Indices) -> Any:
         taken = batch.take(settings, turns[indices % len(turns)])
-        counts = [tallies[horizon](weights[at]) for at, horizon in zip(indices, taken["horizon"].tolist(), strict=True)]
+        counts = [tallies[horizon](weights[at]) for at, horizon in zip(indices, cases.horizons_of(taken), strict=True)]
         return taken | {"counts": np.stack(counts)}
 
-    job = problem.job(replicates, cells, kernel, lambda outputs: {name: outputs[name] for name in (*names, "status")})
-    (outputs,) = run([job], runtime)
+    job = case.job(replicates, cells, kernel, cases.keeping(lambda name: name in (*names, "status")))
+    outputs = by_name(run([job], runtime)[0])
     # A replicate whose likelihood has no maximum belongs in the tail, and so is kept.
     kept = status.usable(outputs["status"]) | (outputs["status"] == Status.UNBOUNDED)
     variables: dict[str, Any] = {"bootstrap_failures": int((~kept).sum())}
@@ -232,5 +239,5 @@ def _bootstrap(
         turn = np.flatnonzero(kept) % len(turns)
         bounds = [np.quantile(outputs[name][kept][turn == at], [0.025, 0.975], axis=0) for at in np.unique(turn)]
         low, high = np.min(bounds, axis=(0, 1)), np.max(bounds, axis=(0, 1))
-        variables |= {f"{name}_low": (refit[name].dims, low.T), f"{name}_high": (refit[name].dims, high.T)}
+        variables |= {f"{name}_low": (refit[name].dims, low), f"{name}_high": (refit[name].dims, high)}
     return variables

@@ -1,29 +1,35 @@
 """`fit`: one method on one log, over any discounts, horizons and priors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from jaxirl.drivers import batches
 from jaxirl.drivers.batches import Batch, Batched
-from jaxirl.drivers.fitting import cases
-from jaxirl.drivers.fitting.cases import Problem
-from jaxirl.errors import require
+from jaxirl.drivers.fitting import cases, reuse
+from jaxirl.drivers.fitting.cases import Case, FitKernel, Settings
+from jaxirl.errors import finite_array, require
+from jaxirl.files.agents import Agent
 from jaxirl.identity import description
+from jaxirl.inputs import labels
+from jaxirl.inputs.arrays import Arranged
 from jaxirl.inputs.estimation import seen_pairs
-from jaxirl.irl.maxent import MaxEnt
-from jaxirl.irl.maxent_loss import score_bytes
-from jaxirl.irl.method import Method, Setting
+from jaxirl.inputs.occupancy import Occupancy
+from jaxirl.irl.method import Method
+from jaxirl.irl.outputs import by_name, extra_outputs
+from jaxirl.planning.timescale import LOOKAHEAD
 from jaxirl.runtime.options import Options, Runtime
 from jaxirl.runtime.programs import Indices, Job, Outputs, joined
 from jaxirl.runtime.running import run
+from jaxirl.shapes import Floats
 
 # Standard errors need a matrix with a row and a column for each weight.
 MAX_ERROR_WEIGHTS = 1_024
-_MAX_ERROR_BYTES = 4e8
+_MAX_ERROR_BYTES = 2.5e9
 
 
 def fit(
@@ -35,6 +41,7 @@ def fit(
     discount: Any = None,
     horizon: Any = None,
     prior: Any = None,
+    initial: Any = None,
     standard_errors: bool | None = None,
     **options: Unpack[Options],
 ) -> xr.Dataset:
@@ -42,12 +49,13 @@ def fit(
 
     Args:
         dynamics: `Dynamics`, an `MDP`, a model file, or None to count transitions from the log.
-        demos: `Demonstrations`, a DataFrame or a log file. A list of them, or of dynamics, becomes
-            the `environment` dimension, and is matched by label.
+        demos: `Demonstrations`, a DataFrame, a log file or an `Occupancy`. A list of them, or of dynamics,
+            becomes the `environment` dimension, and is matched by label.
         method: `MaxEnt()` by default.
         features: `[S, F]`, `[S, A, F]`, or a table keyed by state. By default the MDP's own, or else
             one weight per state.
         prior: replaces the method's own; a list becomes a dimension.
+        initial: the weights to start from, as an array or by feature, or an earlier fit.
         standard_errors: by the outer product of scores. By default given for MaxEnt's likelihood with
             at most 1,024 linear weights, where the call holds one fit or few weights.
 
@@ -64,110 +72,139 @@ def fit(
             batch.add_axis("environment", len(item))
     count = batch.sizes.get("environment", 1)
     models, logs = (item if isinstance(item, list | tuple) else [item] * count for item in inputs)
-    listed = Problem.listed(models, logs, chosen, features, discount)
+    listed = Case.listed(models, logs, chosen, features, discount)
     settings = cases.candidates(batch, chosen, discount, horizon, prior)
-    return fit_problems(listed, batch, settings, Runtime.of(options), standard_errors)
+    if initial is not None:
+        settings["initial"] = _initial(batch, listed[0], initial)
+    return fit_cases(listed, batch, settings, Runtime.of(options), standard_errors)
 
 
-def fit_problems(
-    listed: Sequence[Problem],
-    batch: Batch,
-    settings: dict[str, Batched],
-    runtime: Runtime,
-    standard_errors: bool | None,
+def _weight_names(case: Case) -> Any:
+    return case.mdp.states if case.mdp.features is None else case.mdp.feature_names
+
+
+def _initial(batch: Batch, case: Case, initial: Any) -> Batched:
+    require(case.method.uses_features, f"{case.method.name} has no weights to start from")
+    initial = initial["weights"] if isinstance(initial, xr.Dataset) else initial
+    if isinstance(initial, dict | pd.Series):
+        initial = pd.Series(initial).rename_axis("feature").to_xarray()
+    axes = {}
+    if isinstance(initial, xr.DataArray):
+        require("feature" in initial.dims, "initial needs a dimension called feature")
+        if case.method.linear and "feature" in initial.indexes:
+            places = labels.locate(_weight_names(case), labels.as_labels(initial.indexes["feature"]))
+            require(places.min() >= 0, f"initial has no weight for {_weight_names(case)[places.argmin()].item()!r}")
+            initial = initial.isel(feature=places)
+        initial = initial.transpose(..., "feature")
+        axes = {str(dim): initial.indexes.get(dim) for dim in initial.dims[:-1]}
+    batched = batch.add(Arranged(finite_array("initial", initial), axes))
+    require(batched.cell_shape == (case.n_weights,), f"initial must hold {case.n_weights} weights")
+    return batched
+
+
+def _cells(case: Case, kernel: FitKernel, batch: Batch, settings: Settings) -> Any:
+    if not isinstance(case.demos, Occupancy):
+        each = cases.by_horizon(kernel, settings).items()
+        return cases.with_counts(batch, settings, {at: cases.count(case.demos, case.method, t) for at, t in each})
+    require(case.method.takes_occupancy, f"{case.method.name} needs a log, not an occupancy measure")
+    require(kernel.timescale.kind != LOOKAHEAD, "an occupancy measure over a horizon needs deadline=True")
+    visits, start = case.demos.on(case.mdp)
+    if not case.mdp.dynamics.can_end:
+        _check_total(visits.sum() / start.sum(), batch.take(settings, np.arange(batch.size)))
+    counts = dict.fromkeys(cases.by_horizon(kernel, settings), visits.T[None])
+    return cases.with_counts(batch, settings | {"start": Batched((), start)}, counts)
+
+
+def _check_total(total: float, cells: dict[str, Any]) -> None:
+    """No reward matches visits of another total: a constant would run off to infinity."""
+    discount, horizon = cells["discount"], cells.get("horizon", np.inf)
+    expected = np.where(discount == 1, horizon, (1 - discount**horizon) / np.where(discount == 1, 1, 1 - discount))
+    wrong = ~np.isclose(expected, total, rtol=1e-4)
+    require(
+        not wrong.any(),
+        f"the visits sum to {total:.6g}, and an episode at this timescale has {expected[wrong.argmax()]:.6g}."
+        " A horizon of H covers H states; if yours also count the state after the last decision, give H + 1",
+    )
+
+
+def fit_cases(
+    listed: Sequence[Case], batch: Batch, settings: Settings, runtime: Runtime, standard_errors: bool | None
 ) -> xr.Dataset:
-    """One problem for each environment, which is the batch's slowest axis."""
+    """One case for each environment, which is the batch's slowest axis."""
     first, each = listed[0], batch.size // len(listed)
     method, mdp = first.method, first.mdp
-    shapes = {(p.mdp.dynamics.n_states, p.mdp.dynamics.n_actions, p.n_parameters) for p in listed}
-    require(len(shapes) == 1, "the environments of a batch need the same numbers of states, actions and features")
-    kernel = [cases.fit_kernel(method, problem.mdp, settings) for problem in listed][0]  # noqa: RUF015
-    steps = kernel.steps
-    with_errors = _gives_errors(first, steps, batch.size, standard_errors)
-    keep = cases.without(["log_policy"] if with_errors else ["log_policy", "params", "value"])
+    kernel, *_ = [cases.fit_kernel(method, case.mdp, settings) for case in listed]
+    error_bytes = _error_bytes(first, kernel, batch.size, standard_errors)
+    keep = cases.keeping(lambda name: name != "log_policy" and (error_bytes or name[0] != "_"))
 
-    def job(at: int, problem: Problem) -> Job:
-        counts = {horizon: cases.count(problem.demos, method, horizon, steps) for horizon in cases.horizons(settings)}
-        cells = cases.with_counts(batch, settings, counts)
-        return problem.job(each, lambda indices: cells(indices + at * each), kernel, keep)
+    def job(at: int, case: Case) -> Job:
+        cells = _cells(case, kernel, batch, settings)
+        return case.job(each, lambda indices: cells(indices + at * each), kernel, keep)
 
-    jobs = [job(at, problem) for at, problem in enumerate(listed)]
+    jobs = [job(at, case) for at, case in enumerate(listed)]
     parts = run(jobs, runtime)
-    if with_errors:
-        follow_ups = [
-            _uncertainty_job(job, part, first.n_parameters, batch.size == 1)
-            for job, part in zip(jobs, parts, strict=True)
-        ]
+    if error_bytes:
+        follow_ups = [_uncertainty_job(*pair, error_bytes, batch.size == 1) for pair in zip(jobs, parts, strict=True)]
         parts = [part | more for part, more in zip(parts, run(follow_ups, runtime), strict=True)]
     outputs = joined(parts)
-    fisher, units = outputs.pop("fisher", None), outputs.pop("units", None)
-
-    table = ("step", "state", "action")
-    core: dict[str, tuple[str, ...]] = {
-        "weights": ("feature",),
-        "weights_se": ("feature",),
-        "information_gain": ("state",),
-    }
-    core["policy"] = table[4 - outputs["policy"].ndim :]
-    if "reward" in outputs:
-        core["reward"] = table[1 : outputs["reward"].ndim]
-    variables = batch.variables(outputs, core)
-    if fisher is not None:
-        variables["unidentified"] = xr.Variable(("direction", "feature"), unidentified(fisher[0], units[0]))
-    if len(listed) == 1:
-        visits = first.demos.total(first.demos.state_code, mdp.dynamics.n_states)
-        variables["decisions"] = xr.Variable("state", visits)
+    hidden = by_name({key: outputs.pop(key) for key in list(outputs) if key[0] == "_"})
+    variables = batch.variables(outputs)
+    if "_fisher" in hidden:
+        directions = unidentified(hidden["_fisher"][0], hidden["_units"][0])
+        variables["unidentified"] = xr.Variable(("direction", "feature"), directions)
+    if len(listed) == 1 and not isinstance(first.demos, Occupancy):
+        variables["decisions"] = xr.Variable("state", first.demos.total(first.demos.state_code, mdp.dynamics.n_states))
         if first.estimated:
             variables["seen_pairs"] = xr.Variable((), seen_pairs(first.demos, mdp.dynamics))
-    coords = batch.coords | batches.scalar_coords(
-        discount=settings["discount"], horizon=settings["horizon"] if steps else None
-    )
-    if "weights" in outputs and getattr(method, "reward", None) is None:
-        coords["feature"] = mdp.states if mdp.features is None else mdp.feature_names
+    coords = batch.coords | batches.scalar_coords(settings)
+    if method.linear and any("feature" in variable.dims for variable in variables.values()):
+        coords["feature"] = _weight_names(first)
     record = {"method": method.name, "options": description(method), "estimated_model": first.estimated}
-    return batches.dataset("fit", variables, coords, mdp, record, runtime)
+    result = batches.dataset("fit", variables, coords, mdp, record, runtime)
+    agent = Agent(method.temperature, kernel.timescale.kind, method.extra_backups)
+    if agent.temperature is None and "reward" in result:
+        agent = reuse.shown_agent(result, [case.mdp for case in listed], agent)
+    result.attrs |= agent.attrs()
+    return result
 
 
-def _gives_errors(problem: Problem, steps: int | None, cells: int, asked: bool | None) -> bool:
-    method, weights = problem.method, problem.n_parameters
-    possible = isinstance(method, MaxEnt) and method.objective == "likelihood"
-    small = weights <= MAX_ERROR_WEIGHTS and score_bytes(problem.mdp.dynamics, weights, steps) <= _MAX_ERROR_BYTES
-    require(possible or not asked, "standard errors need MaxEnt with the likelihood as its objective")
-    if asked is not None:
-        return asked
-    return possible and small and getattr(method, "reward", None) is None and (cells == 1 or weights <= 64)
+def _error_bytes(case: Case, kernel: FitKernel, cells: int, asked: bool | None) -> int:
+    """The memory for one cell's standard errors, or 0 if they are not to be computed."""
+    needed = case.method.error_bytes(case.mdp.dynamics, case.n_weights, kernel.timescale.steps)
+    needed = 0 if needed is None or isinstance(case.demos, Occupancy) else needed
+    require(needed or not asked, "standard errors need a log, and a method that has them, such as MaxEnt's likelihood")
+    cheap = needed <= _MAX_ERROR_BYTES and case.n_weights <= (MAX_ERROR_WEIGHTS if cells == 1 else 64)
+    return needed * (cheap and case.method.linear if asked is None else asked)
 
 
 @dataclass(frozen=True)
-class _Uncertainty:
-    method: MaxEnt
-    steps: int | None
-
+class _Uncertainty(FitKernel):
     def __call__(self, shared: Any, cell: Any) -> Outputs:
-        setting = Setting(cell["discount"], cell["horizon"], cell["prior"])
-        dynamics, features = shared
-        return self.method.uncertainty(
-            dynamics, features, cell["counts"], setting, self.steps, cell["params"], cell["value"]
-        )
+        method, problem = self.method.value, self.problem(shared, cell)
+        return extra_outputs(method, problem, method.uncertainty(problem, cell["extras"]))
 
 
-def _uncertainty_job(fits: Job, outputs: Outputs, weights: int, with_fisher: bool) -> Job:
+def _uncertainty_job(fits: Job, outputs: Outputs, work_bytes: int, with_hidden: bool) -> Job:
     """A second program, so that cross-validation and the bootstrap reuse the first."""
-    solution = {name: outputs.pop(name) for name in ("params", "value")}
+    extras = by_name({key: outputs.pop(key) for key in list(outputs) if key[0] == "_"})
     kernel: Any = fits.kernel
 
     def cells(indices: Indices) -> Any:
-        return fits.cells(indices) | {name: values[indices] for name, values in solution.items()}
+        return fits.cells(indices) | {"extras": {name: values[indices] for name, values in extras.items()}}
 
-    work_bytes = 6 * score_bytes(fits.shared[0], weights, kernel.steps) + 48 * weights**2
-    keep = None if with_fisher else cases.without(["fisher", "units"])
-    io_bytes = fits.io_bytes + 8 * weights**2
-    return Job(
-        _Uncertainty(kernel.method, kernel.steps), fits.shared, fits.size, cells, io_bytes, work_bytes, keep=keep
+    keep = cases.keeping(lambda name: with_hidden or name[0] != "_")
+    io_bytes = fits.io_bytes + work_bytes // 100
+    return replace(
+        fits,
+        kernel=_Uncertainty(kernel.method, kernel.timescale),
+        cells=cells,
+        io_bytes=io_bytes,
+        work_bytes=work_bytes,
+        keep=keep,
     )
 
 
-def unidentified(fisher: Any, units: Any) -> Any:
+def unidentified(fisher: Floats, units: Floats) -> Floats:
     """A basis of the changes to the weights that leave the logged states' policy as it is.
 
     Each row has a 1 at a weight where the others have 0, which makes it readable.

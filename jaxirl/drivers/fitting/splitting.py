@@ -1,7 +1,7 @@
 """Deal a log's episodes into the units that are held out together, tested in pairs and resampled."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,7 @@ from scipy import sparse
 from jaxirl.errors import require, require_count
 from jaxirl.inputs.demonstrations import Codes, Demonstrations
 from jaxirl.limits import require_memory
+from jaxirl.shapes import Floats, HostArray
 
 MAX_UNITS = 1_000  # more episodes are pooled into this many random groups
 
@@ -57,19 +58,19 @@ class Split:
         """`[units, size]`: the weight of each unit's decisions in each place."""
         return sparse.csr_array(self.members @ demos.by_episode(places, size))
 
-    def training(self) -> NDArray[np.float64]:
+    def training(self) -> Floats:
         """`[folds, episodes]`: how many times each episode counts without each fold."""
         return np.asarray((self.fold != np.arange(self.n_folds)[:, None]).astype(float) @ self.members)
 
 
-def _mixed(*parts: NDArray[Any]) -> NDArray[np.uint64]:
+def _mixed(*parts: HostArray) -> NDArray[np.uint64]:
     digest = np.uint64(1)
     for part in parts:
         digest = pd.util.hash_array(digest * np.uint64(1_000_003) + part.astype(np.uint64), categorize=False)
     return np.asarray(digest)
 
 
-def _kinds(demos: Demonstrations, starts: Codes, own: NDArray[Any], counted: bool) -> tuple[Codes, Codes]:
+def _kinds(demos: Demonstrations, starts: Codes, own: HostArray, counted: bool) -> tuple[Codes, Codes]:
     """One episode of each distinct kind, and how many there are of it.
 
     They are sorted by how common their states and actions are, which no choice of labels changes.
@@ -77,7 +78,7 @@ def _kinds(demos: Demonstrations, starts: Codes, own: NDArray[Any], counted: boo
 
     total = demos.n_decisions
 
-    def rounded(weights: NDArray[Any]) -> NDArray[np.uint32]:
+    def rounded(weights: HostArray) -> NDArray[np.uint32]:
         return (weights / total).astype(np.float32).view(np.uint32)
 
     n_states, n_actions = len(demos.states), len(demos.actions)

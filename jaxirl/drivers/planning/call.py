@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
 from jaxirl.drivers import batches
 from jaxirl.drivers.batches import Batch, Batched
@@ -18,9 +17,11 @@ from jaxirl.inputs.mdp import in_one_order
 from jaxirl.inputs.rewards import arranged_reward, depends_on_arrival, refuse_dropped
 from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics
+from jaxirl.planning.timescale import DEADLINE, Timescale
 from jaxirl.runtime.options import Options, Runtime
 from jaxirl.runtime.programs import Indices, Job, Outputs, joined
 from jaxirl.runtime.running import run
+from jaxirl.shapes import HostArray
 
 _NEGLIGIBLE = 0.01  # of the weight that the discount leaves past a time limit
 
@@ -29,7 +30,7 @@ class Call:
     def __init__(self, models: Any, options: Options) -> None:
         self.runtime, self.batch = Runtime.of(options), Batch()
         self.inputs: dict[str, Batched] = {}
-        self.steps: int | None = None
+        self.timescale = Timescale()
         self.listed = isinstance(models, list | tuple)
         self.mdps = in_one_order(as_models(models if self.listed else [models]))
         if self.listed:
@@ -37,10 +38,6 @@ class Call:
         self.distinct = list({id(mdp.dynamics): mdp for mdp in self.mdps}.values())
         self.matcher = self.mdps[0].matcher()
         self.covered: dict[str, Sequence[float]] = {}  # the steps that each environment's tables cover
-
-    @property
-    def undiscounted(self) -> bool:
-        return not self.steps and self.inputs["discount"].values.max() == 1
 
     def _matchers(self) -> list[Matcher]:
         matchers = [mdp.matcher() for mdp in self.mdps]
@@ -83,7 +80,7 @@ class Call:
                 place[:] = each if each.ndim == 2 else each[:, None]
         return Arranged(stacked, {"environment": None} | batch)
 
-    def _in_environment(self, name: str, at: int) -> NDArray[Any]:
+    def _in_environment(self, name: str, at: int) -> HostArray:
         """An input's cells for one environment, as `[S, A]` tables."""
         item = self.inputs[name]
         own = self.listed and "environment" in item.dims
@@ -143,7 +140,7 @@ class Call:
                 require(not taken[..., ~dynamics.allowed].any(), "the policy takes an action that is not allowed")
             if "reward" in self.inputs:
                 self._refuse_forbidden(at, taken)
-            if not self.steps and self.inputs["discount"].values.min() == 1:
+            if not self.timescale.steps and self.inputs["discount"].values.min() == 1:
                 earning = None
                 if "reward" in self.inputs:
                     rewards = self._in_environment("reward", at)
@@ -151,7 +148,7 @@ class Call:
                 for table in taken.reshape(-1, *taken.shape[-2:]):
                     batches.require_endings(mdp, table > 0, earning)
 
-    def _refuse_forbidden(self, at: int, taken: NDArray[Any]) -> None:
+    def _refuse_forbidden(self, at: int, taken: HostArray) -> None:
         rewards = self._in_environment("reward", at)
         if rewards.min() == -np.inf:
             always = (rewards == -np.inf).reshape(-1, *rewards.shape[-2:]).all(0)  # otherwise a cell is not-finite
@@ -165,11 +162,15 @@ class Call:
             horizon = limits[0] if len(set(limits)) == 1 else xr.DataArray(limits, dims="environment")
         elif np.ndim(horizon) == 0 and horizon == math.inf:
             horizon = None
-        discounts, horizons = batches.timescales(self.batch, discount, horizon)
-        self.inputs["discount"] = discounts
-        if horizons is not None:
-            self.inputs["horizon"], self.steps = horizons, int(horizons.values.max())
-        elif unasked and any(limits) and discounts.values.max() ** (limit := min(filter(None, limits))) > _NEGLIGIBLE:
+        self.inputs |= batches.timescales(self.batch, discount, horizon)
+        self.timescale = batches.static_timescale(self.inputs, DEADLINE)
+        discounts, horizons = self.inputs["discount"], self.inputs.get("horizon")
+        if (
+            horizons is None
+            and unasked
+            and any(limits)
+            and discounts.values.max() ** (limit := min(filter(None, limits))) > _NEGLIGIBLE
+        ):
             warnings.warn(
                 f"the MDP's episodes stop after {limit} steps, and these results are for episodes with no such limit."
                 f" Pass horizon={limit} to keep it, or horizon=math.inf to drop it",
@@ -177,7 +178,7 @@ class Call:
             )
         by_environment = horizons is not None and self.listed and "environment" in horizons.dims
         longest = [
-            int(self._in_environment("horizon", at).max()) if by_environment else self.steps
+            int(self._in_environment("horizon", at).max()) if by_environment else self.timescale.steps
             for at in range(len(self.mdps))
         ]
         for mdp, steps in {(id(m.dynamics), n): (m, n) for m, n in zip(self.mdps, longest, strict=True)}.values():
@@ -194,8 +195,10 @@ class Call:
     def run(self, kernel: Any, *settings: Any, keeps_policy: bool = False) -> Outputs:
         """One job for each distinct dynamics."""
         first, batch, inputs = self.mdps[0].dynamics, self.batch, self.inputs
-        table_bytes = 8 * first.n_states * (first.n_actions + 1) * (self.steps or 1)
-        require_memory("the result", batch.size * (table_bytes if keeps_policy else table_bytes // (self.steps or 1)))
+        table_bytes = 8 * first.n_states * (first.n_actions + 1) * (self.timescale.steps or 1)
+        require_memory(
+            "the result", batch.size * (table_bytes if keeps_policy else table_bytes // (self.timescale.steps or 1))
+        )
         io_bytes = table_bytes + sum(8 * math.prod(item.cell_shape) for item in inputs.values())
         work_bytes = first.nbytes // first.n_actions + 6 * table_bytes
 
@@ -213,9 +216,8 @@ class Call:
         each = batch.size // len(self.mdps)  # environment is the slowest axis
         return joined(run([job(mdp.dynamics, at * each, each) for at, mdp in enumerate(self.mdps)], self.runtime))
 
-    def dataset(self, kind: str, outputs: Outputs, core: dict[str, Any], settings: dict[str, Any]) -> xr.Dataset:
-        axes = {name: self.inputs.get(name) for name in ("discount", "horizon", "temperature")}
-        coords = self.batch.coords | batches.scalar_coords(**axes)
+    def dataset(self, kind: str, outputs: Outputs, settings: dict[str, Any]) -> xr.Dataset:
+        coords = self.batch.coords | batches.scalar_coords(self.inputs)
         if "horizon" in self.inputs and self.inputs["horizon"].dims == ("environment",):
             coords["horizon"] = ("environment", self.inputs["horizon"].values)
-        return batches.dataset(kind, self.batch.variables(outputs, core), coords, self.mdps[0], settings, self.runtime)
+        return batches.dataset(kind, self.batch.variables(outputs), coords, self.mdps[0], settings, self.runtime)

@@ -6,15 +6,17 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
+from jax import Array
 
 from jaxirl.drivers.planning.call import Call
 from jaxirl.errors import require, require_choice, require_count
-from jaxirl.inputs.arrays import TABLE
+from jaxirl.irl.outputs import key
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import largest
 from jaxirl.numerics.loops import sum_rows
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups, evaluation, finite, optimal, soft, solving
+from jaxirl.planning.timescale import Timescale
 from jaxirl.runtime.options import Options
 from jaxirl.runtime.programs import Outputs
 
@@ -58,18 +60,19 @@ def solve(
         call.inputs["temperature"] = call.batch.axis("temperature", temperature)
         require(call.inputs["temperature"].values.min() > 0, "temperature must be positive")
     is_soft = "temperature" in call.inputs
-    require(method == "auto" or not (is_soft or call.steps), f"{method} is for discounted problems with no temperature")
+    require(
+        method == "auto" or not (is_soft or call.timescale.steps),
+        f"{method} is for discounted problems with no temperature",
+    )
     limit = (soft.MAX_NEWTON_STEPS if is_soft else backups.MAX_ITERATIONS) if max_iterations is None else max_iterations
     require_count("max_iterations", limit)
     outputs = call.run(
-        _Solve(method, call.steps, call.undiscounted),
+        _Solve(method, call.timescale),
         np.float64(tolerance),
         np.int32(min(limit, 2**31 - 1)),
         keeps_policy=True,
     )
-    by_step = ("step",) if call.steps else ()
-    core = {"value": (*by_step, "state"), "policy": (*by_step, "state", "action")}
-    return call.dataset("solve", outputs, core, {"method": method, "tolerance": tolerance})
+    return call.dataset("solve", outputs, {"method": method, "tolerance": tolerance})
 
 
 def evaluate(
@@ -87,8 +90,7 @@ def evaluate(
     call = Call(dynamics, options)
     call.add_reward(reward, reward_order, final_value)
     call.add_policy(policy, discount, horizon)
-    core = {"value": ("step", "state") if call.steps else ("state",)}
-    return call.dataset("evaluate", call.run(_Evaluate(call.steps, call.undiscounted)), core, {})
+    return call.dataset("evaluate", call.run(_Evaluate(call.timescale)), {})
 
 
 def occupancy(
@@ -110,63 +112,63 @@ def occupancy(
     call = Call(dynamics, options)
     call.add_start(start)
     call.add_policy(policy, discount, horizon)
-    require(call.steps or not by_step, "by_step needs a horizon")
-    core = {"visits": TABLE if by_step else TABLE[1:]}
-    result = call.dataset("occupancy", call.run(_Occupancy(call.steps, by_step)), core, {})
+    require(call.timescale.steps or not by_step, "by_step needs a horizon")
+    result = call.dataset("occupancy", call.run(_Occupancy(call.timescale, by_step)), {})
     return result.set_coords(["converged", "status"])["visits"].assign_attrs(result.attrs)
 
 
-def _task(dynamics: Dynamics, cell: Any, steps: int | None, undiscounted: bool) -> solving.Task:
-    problem = dynamics, cell["reward"], cell["discount"], cell.get("final_value")
-    return solving.Task(*problem, steps, cell.get("horizon"), undiscounted)
+def _task(dynamics: Dynamics, cell: Any, timescale: Timescale) -> solving.Task:
+    return solving.Task(dynamics, cell["reward"], timescale.of(cell), cell.get("final_value"))
+
+
+def _key(name: str, by_step: Any, *dims: str) -> str:
+    return key(name, ("step", *dims) if by_step else dims)
 
 
 @dataclass(frozen=True)
 class _Solve:
     method: str
-    steps: int | None
-    undiscounted: bool
+    timescale: Timescale
 
     def __call__(self, shared: Any, cell: Any) -> Outputs:
-        dynamics, tolerance, limit = shared
-        task = _task(dynamics, cell, self.steps, self.undiscounted)
-        plan = solving.best_plan(
-            task, cell.get("temperature"), method=self.method, tolerance=tolerance, max_iterations=limit
-        )
-        return {"error_bound" if name == "error" else name: value for name, value in plan._asdict().items()}
+        (dynamics, tolerance, limit), steps = shared, self.timescale.steps
+        stop = {"method": self.method, "tolerance": tolerance, "max_iterations": limit}
+        plan = solving.best_plan(_task(dynamics, cell, self.timescale), cell.get("temperature"), **stop)
+        tables = {_key("value", steps, "state"): plan.value, _key("policy", steps, "action", "state"): plan.policy}
+        return tables | {"error_bound": plan.error, "iterations": plan.iterations, "status": plan.status}
 
 
-def _finite_status(values: Any) -> Any:
+def _finite_status(values: Array) -> Array:
     return first_status((~jnp.isfinite(values).all(), Status.NOT_FINITE))
 
 
 @dataclass(frozen=True)
 class _Evaluate:
-    steps: int | None
-    undiscounted: bool
+    timescale: Timescale
 
     def __call__(self, shared: Any, cell: Any) -> Outputs:
-        dynamics, policy = shared[0], cell["policy"]
-        task = _task(dynamics, cell, self.steps, self.undiscounted)
+        dynamics, policy, discount = shared[0], cell["policy"], cell["discount"]
+        task = _task(dynamics, cell, self.timescale)
         value = solving.policy_values(task, policy)
-        if self.steps:
-            return {"value": value, "status": _finite_status(value)}
-        q = backups.action_values(dynamics, task.finite_under(policy).reward, task.discount, value)
+        if self.timescale.steps:
+            return {"value/step/state": value, "status": _finite_status(value)}
+        q = backups.action_values(dynamics, task.finite_under(policy).reward, discount, value)
         residual = largest(dynamics.live(sum_rows(policy * q) - value))
-        return {"value": value, "status": backups.verdict(value, residual, task.discount, backups.TOLERANCE)[1]}
+        return {"value/state": value, "status": backups.verdict(value, residual, discount, backups.TOLERANCE)[1]}
 
 
 @dataclass(frozen=True)
 class _Occupancy:
-    steps: int | None
+    timescale: Timescale
     by_step: bool
 
     def __call__(self, shared: Any, cell: Any) -> Outputs:
         problem = dynamics, _, start = shared[0], cell["policy"], cell["start"]
-        if self.steps:
-            visits = finite.forward(*problem, self.steps, cell["discount"], cell["horizon"])
-            return {"visits": visits if self.by_step else sum_rows(visits), "status": _finite_status(visits)}
+        name = _key("visits", self.by_step, "action", "state")
+        if self.timescale.steps:
+            visits = finite.forward(*problem, self.timescale.steps, cell["discount"], cell["horizon"])
+            return {name: visits if self.by_step else sum_rows(visits), "status": _finite_status(visits)}
         visits = evaluation.discounted_visits(*problem, cell["discount"])
         residual = dynamics.live(start + cell["discount"] * dynamics.push(visits)) - sum_rows(visits)
         _, status = backups.verdict(visits.sum(), evaluation.total_mass(residual), cell["discount"], backups.TOLERANCE)
-        return {"visits": visits, "status": status}
+        return {name: visits, "status": status}

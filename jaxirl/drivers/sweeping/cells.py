@@ -1,29 +1,33 @@
 """A sweep's cells: their environments, experts and demonstrations, and the kernel that scores a fit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
+from jax import Array
 
 from jaxirl import envs, metrics
-from jaxirl.drivers.batches import Batch, Batched
+from jaxirl.drivers.batches import Batch
 from jaxirl.drivers.fitting import cases
-from jaxirl.drivers.fitting.cases import FitKernel
+from jaxirl.drivers.fitting.cases import FitKernel, Settings
+from jaxirl.drivers.sweeping.measures import TRUE_DISCOUNT, Metric, Outcome
 from jaxirl.envs import Walker
 from jaxirl.errors import require
 from jaxirl.inputs.demonstrations import Demonstrations
 from jaxirl.inputs.mdp import MDP
 from jaxirl.irl.method import Method
+from jaxirl.irl.outputs import by_name, parse
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.numerics.status import Status, first_status
+from jaxirl.numerics.status import Status, first_status, usable
 from jaxirl.planning import finite, optimal, solving
+from jaxirl.planning.timescale import Timescale
 from jaxirl.runtime.programs import Indices, Job, Outputs
+from jaxirl.shapes import Floats
 
-TRUE_DISCOUNT = 0.99
 TRAIN_SHARE = 0.8
 # The published code backs up a reward earned on arrival 25 times, and once more to act.
 _EXPERT_STEPS = 27
@@ -62,14 +66,14 @@ class Task:
 
 class Expert(NamedTuple):
     walker: Walker
-    policy: NDArray[np.float64]  # [A, S]
-    value: NDArray[np.float64]  # optimal at the true discount
-    reward: NDArray[np.float64]  # [S] or [A, S], with any final values
+    policy: Floats  # [A, S]
+    value: Floats  # optimal at the true discount
+    reward: Floats  # [S] or [A, S], with any final values
 
 
 @jax.jit(static_argnames="finite_horizon")
 def _plans(dynamics: Dynamics, reward: Any, final: Any, finite_horizon: bool) -> tuple[Any, Any, Any]:
-    earned = solving.Task(dynamics, reward, TRUE_DISCOUNT, final).earned()
+    earned = solving.Task(dynamics, reward, Timescale(TRUE_DISCOUNT), final).earned()
     plan = optimal.optimal_plan(dynamics, earned, TRUE_DISCOUNT)
     policy = (
         finite.finite_plan(dynamics, reward, _EXPERT_STEPS, final=final).policy[0] if finite_horizon else plan.policy
@@ -85,67 +89,80 @@ def expert(mdp: MDP, finite_horizon: bool = False) -> Expert:
 
 
 def demonstrations(
-    walker: Walker, seed: int, environment: int, coverage: float, horizon: int = 0
+    walker: Walker, seed: int, environment: int, coverage: float, walk: int | None = None
 ) -> tuple[Demonstrations, Demonstrations, Demonstrations]:
-    """All of a cell's demonstrations, then those that train and those that validate."""
+    """All of a cell's demonstrations, then those that train and those that validate. `walk` fixes their length."""
     rng = np.random.default_rng([seed, environment, round(coverage * 1e9)])
     total = round(coverage * len(walker.live))
     training = round(TRAIN_SHARE * total)
-    if not horizon:
+    if not walk:
         demos = walker.distinct_states(total, rng)
         first = np.arange(len(demos)) < training
         return demos, demos.subset(first), demos.subset(~first)
     # Drawn apart from the walks, so that every horizon is judged on the same decisions.
     validation = walker.distinct_states(total - training, rng)
-    demos = walker.walks(total // horizon, horizon, rng)
-    return demos, demos.subset(demos.episode < training // horizon), validation
+    demos = walker.walks(total // walk, walk, rng)
+    return demos, demos.subset(demos.episode < training // walk), validation
+
+
+@jax.jit
+def _errors(dynamics: Dynamics, policy: Array, status: Array, truth: dict[str, Array]) -> Outputs:
+    policy = metrics.most_likely(dynamics, policy.T)
+    nothing_held_out = truth["validating"] & (truth["held_out"].sum() == 0)
+    return {
+        "error_count": metrics.wrong_states(policy, truth["expert"]),
+        "value_loss": metrics.value_loss(dynamics, policy, truth["reward"], truth["value"], TRUE_DISCOUNT),
+        "validation_error": metrics.wrong_decisions(policy, truth["held_out"]),
+        "status": first_status((nothing_held_out, Status.TOO_LITTLE_DATA), otherwise=status),
+    }
 
 
 @dataclass(frozen=True)
-class SweepKernel:
-    fit: FitKernel
+class SweepKernel(FitKernel):
+    tables: bool = False  # whether the host wants the reward and the policy
 
     def __call__(self, dynamics: Dynamics, cell: Any) -> Outputs:
-        fitted = self.fit((dynamics, cell["features"]), cell)
-        policy = metrics.most_likely(dynamics, fitted["policy"]) if self.fit.method.soft else fitted["policy"]
-        nothing_held_out = cell["validating"] & (cell["held_out"].sum() == 0)
-        return {
-            "error_count": metrics.wrong_states(policy, cell["expert"]),
-            "value_loss": metrics.value_loss(dynamics, policy, cell["reward"], cell["value"], TRUE_DISCOUNT),
-            "validation_error": metrics.wrong_decisions(policy, cell["held_out"]),
-            "objective": fitted["objective"],
-            "status": first_status((nothing_held_out, Status.TOO_LITTLE_DATA), otherwise=fitted["status"]),
-        }
+        fit = by_name(super().__call__((dynamics, cell["features"]), cell))
+        truth = {name: cell[name] for name in ("validating", "held_out", "expert", "reward", "value")}
+        outputs = _errors(dynamics, fit["policy"], fit["status"], truth)
+        outputs["objective"] = fit.get("objective", jnp.array(jnp.nan))
+        for name in {"reward", "policy"} & set(fit) if self.tables else ():
+            outputs[f"{name}/state/action"] = jnp.broadcast_to(fit[name].T, cell["expert"].shape).T
+        return outputs
 
 
-def sweep_jobs(task: Task, method: Method, batch: Batch, inputs: dict[str, Batched]) -> list[Job]:
+class Wanted(NamedTuple):
+    """Beside the errors."""
+
+    metrics: dict[str, Metric]
+    tables: tuple[str, ...]
+
+
+def sweep_jobs(task: Task, method: Method, wanted: Wanted, batch: Batch, inputs: Settings) -> list[Job]:
     """The jobs whose cells, end to end, are the batch's. Seed and environment are its slowest axes."""
     groups = 1 if task.shares_dynamics else batch.sizes.get("seed", 1) * batch.sizes["environment"]
     each = batch.size // groups
-    return [_job(task, method, batch, inputs, group * each, each) for group in range(groups)]
+    return [_job(task, method, wanted, batch, inputs, group * each, each) for group in range(groups)]
 
 
-def _job(task: Task, method: Method, batch: Batch, inputs: dict[str, Batched], offset: int, size: int) -> Job:
+def _job(task: Task, method: Method, wanted: Wanted, batch: Batch, inputs: Settings, offset: int, size: int) -> Job:
     corner = batch.take(inputs, np.array([offset]))
     first = task.mdp(task.key(int(corner["seed"][0]), int(corner["environment"][0])))
     require(first.reward is not None and first.reward.ndim < 3, f"task {task.name} needs a stationary true reward")
-    require(
-        not getattr(method, "deadline", False), "a sweep compares stationary policies, so it cannot use deadline=True"
-    )
-    kernel = cases.fit_kernel(method, first, inputs)
-    steps = kernel.steps
-    features = cases.kernel_features(first, method)
-    cells = _Cells(task, method, batch, inputs, offset, steps)
+    fit = cases.fit_kernel(method, first, inputs)
+    features, steps = cases.kernel_features(first, method), fit.timescale.steps
+    cells = _Cells(task, method, wanted, batch, inputs, offset, fit.timescale)
     dynamics = method.prepare(first.dynamics)
-    tables = 3 + (steps or 1)
+    tables = 3 + (steps or 1) + 2 * any(wanted)
     io_bytes = 8 * tables * dynamics.n_states * dynamics.n_actions + (0 if features is None else features.nbytes)
-    work_bytes = method.cell_bytes(dynamics, cases.count_parameters(method, dynamics, features), steps)
+    work_bytes = method.cell_bytes(dynamics, cases.count_weights(method, dynamics, features), steps)
 
-    def cost(indices: Indices) -> NDArray[Any]:
+    def cost(indices: Indices) -> Floats:
         taken = batch.take(inputs, indices + offset)
-        return taken["horizon"] + taken["discount"] + taken["coverage"] / 100
+        return taken.get("horizon", 0) + taken["discount"] + taken["coverage"] / 100
 
-    return Job(SweepKernel(kernel), dynamics, size, cells, io_bytes, work_bytes, cost)
+    kernel = SweepKernel(fit.method, fit.timescale, any(wanted))
+    return Job(kernel, dynamics, size, cells, io_bytes, work_bytes, cost, keep=cells.measured if any(wanted) else None)
 
 
 @lru_cache(maxsize=4)
@@ -159,30 +176,57 @@ class _Cells:
 
     task: Task
     method: Method
+    wanted: Wanted
     batch: Batch
-    inputs: dict[str, Batched]
+    inputs: Settings
     offset: int
-    steps: int | None
+    timescale: Timescale
+
+    def _places(self, indices: Indices) -> tuple[dict[str, Any], list[tuple[Any, ...]]]:
+        taken = self.batch.take(self.inputs, indices + self.offset)
+        axes = (taken[name].tolist() for name in ("seed", "environment", "coverage"))
+        return taken, list(zip(*axes, cases.horizons_of(taken), strict=True))
+
+    def _drawn(self, seed: int, environment: int, coverage: float, horizon: int | None) -> tuple[Expert, Any]:
+        expert = _expert(self.task, self.task.key(seed, environment), self.method.on_walks)
+        return expert, demonstrations(
+            expert.walker, seed, environment, coverage, horizon if self.method.on_walks else None
+        )
 
     def __call__(self, indices: Indices) -> Any:
-        taken = self.batch.take(self.inputs, indices + self.offset)
-        places = list(
-            zip(*(taken[name].tolist() for name in ("seed", "environment", "coverage", "horizon")), strict=True)
-        )
+        taken, places = self._places(indices)
         numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
-        data, at = [self.data(*place) for place in numbers], [numbers[place] for place in places]
+        data, at = [self._data(*place) for place in numbers], [numbers[place] for place in places]
         cells = jax.tree.map(lambda *leaves: np.stack(leaves)[at], *data)
         cells["counts"] = cells["counts"][np.arange(len(at)), taken["validating"].astype(int)]
-        return cells | {name: taken[name] for name in ("discount", "horizon", "prior", "validating")}
+        return cells | {name: taken[name] for name in ("discount", "horizon", "prior", "validating") if name in taken}
 
-    def data(self, seed: int, environment: int, coverage: float, horizon: int) -> dict[str, Any]:
-        walker, policy, value, reward = _expert(self.task, self.task.key(seed, environment), horizon > 0)
-        every, training, validation = demonstrations(walker, seed, environment, coverage, horizon)
+    def _data(self, seed: int, environment: int, coverage: float, horizon: int | None) -> dict[str, Any]:
+        (walker, policy, value, reward), (*fitted, validation) = self._drawn(seed, environment, coverage, horizon)
         return {
-            "counts": np.stack([cases.count(demos, self.method, horizon, self.steps) for demos in (every, training)]),
+            "counts": np.stack(
+                [cases.count(demos, self.method, replace(self.timescale, horizon=horizon)) for demos in fitted]
+            ),
             "held_out": np.bincount(validation.pair, minlength=policy.size).reshape(policy.shape).astype(float),
             "features": cases.kernel_features(walker.mdp, self.method),
             "expert": policy,
             "reward": reward,
             "value": value,
         }
+
+    def measured(self, outputs: Outputs, indices: Indices) -> Outputs:
+        """Add the metrics of the fits to all the data, and drop the tables that were needed only for those."""
+        (taken, places), fits = self._places(indices), by_name(outputs)
+        measures = {name: np.full(len(indices), np.nan) for name in self.wanted.metrics}
+        for at in np.flatnonzero(usable(fits["status"]) & ~taken["validating"]) if measures else ():
+            expert, (demos, *_) = self._drawn(*places[at])
+            truth = expert.walker.mdp, demos, expert.policy.T, np.broadcast_to(expert.reward, expert.policy.shape).T
+            fit = fits["reward"][at] if "reward" in fits else None, fits["policy"][at]
+            outcome = Outcome(*truth, *fit, float(taken["discount"][at]), places[at][3])
+            for name, metric in self.wanted.metrics.items():
+                value = metric(outcome)
+                require(np.ndim(value) == 0 and value is not None, f"the metric {name} must return one number")
+                measures[name][at] = value
+        return {
+            key: x for key, x in outputs.items() if "/" not in key or parse(key)[0] in self.wanted.tables
+        } | measures

@@ -1,5 +1,6 @@
 """A sweep's result: the paper's cross-validation (Section 5.2) and oracle, and the tidy tables."""
 
+import json
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ import pandas as pd
 import xarray as xr
 
 from jaxirl.drivers.batches import Batch, Batched
+from jaxirl.inputs.mdp import MDP
+from jaxirl.irl.outputs import parse
 from jaxirl.numerics import status
 from jaxirl.numerics.status import Status
 from jaxirl.runtime.programs import Outputs
@@ -16,11 +19,16 @@ _REPEATS = ("seed", "environment")
 _NEUTRAL = {"discount": 1.0, "horizon": np.inf}
 
 
-def piece(batch: Batch, outputs: Outputs, inputs: dict[str, Batched]) -> xr.Dataset:
-    """One method on one task. Statuses are still codes."""
-    dims, shape = tuple(batch.sizes), tuple(batch.sizes.values())
-    both = xr.Dataset({name: (dims, values.reshape(shape)) for name, values in outputs.items()}, batch.coords)
-    timescale = "horizon" if inputs["horizon"].values.any() else "discount"
+def piece(batch: Batch, outputs: Outputs, inputs: dict[str, Batched], mdp: MDP | None) -> xr.Dataset:
+    """One method on one task, with `mdp` to label any tables. Statuses are still codes."""
+    dims, shape, variables = tuple(batch.sizes), tuple(batch.sizes.values()), {}
+    for key, values in outputs.items():
+        name, core = parse(key)
+        if name != "status":  # a failed cell holds NaN, which means skip
+            values[~status.usable(outputs["status"])] = np.nan
+        variables[name] = (dims + core, values.reshape(shape + values.shape[1:]))
+    both = xr.Dataset(variables, batch.coords | ({"state": mdp.states, "action": mdp.actions} if mdp else {}))
+    timescale = "horizon" if "horizon" in inputs else "discount"
     fixed = {name: inputs[name].values for name in ("seed", "coverage", timescale) if not inputs[name].dims}
     result = both.isel(split=0).drop_vars("validation_error").assign_coords(fixed)
     if batch.sizes["split"] > 1:
@@ -59,7 +67,14 @@ def merge(pieces: dict[tuple[str, str], xr.Dataset], listed: dict[str, bool]) ->
         laid.append(piece.expand_dims(task=[task], algorithm=[method]))
     if any("prior" in piece.dims for piece in laid):
         priors = next(piece["prior"] for piece in laid if "prior" in piece.dims)
-        laid = [piece if "prior" in piece.dims else piece.expand_dims(prior=priors.values, axis=-1) for piece in laid]
+        laid = [
+            piece
+            if "prior" in piece.dims
+            else piece.expand_dims(prior=priors.values).transpose(
+                ..., "prior", "state", "action", missing_dims="ignore"
+            )
+            for piece in laid
+        ]
     rows = [laid[at : at + len(methods)] for at in range(0, len(laid), len(methods))]
     merged = laid[0] if len(laid) == 1 else _joined([_joined(row, "algorithm") for row in rows], "task")
     for name in [str(name) for name in merged.data_vars if str(name).endswith("status")]:
@@ -81,7 +96,7 @@ def _with_both_timescales(piece: xr.Dataset) -> xr.Dataset:
         if name not in cells.dims:
             cells = cells.expand_dims(name if name in cells.coords else {name: [neutral]})
     cells = cells.assign_coords(horizon=cells["horizon"].astype(float))
-    cells = cells.transpose(..., "discount", "horizon", "prior", missing_dims="ignore")
+    cells = cells.transpose(..., "discount", "horizon", "prior", "state", "action", missing_dims="ignore")
     return cells.assign({name: piece[name].variable for name in piece.data_vars if name not in per_cell})
 
 
@@ -105,7 +120,8 @@ def _means(result: xr.Dataset, names: list[str], where: Any = None) -> pd.DataFr
 
 def tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
     """Means and standard deviations over the environments and seeds, leaving out failed cells."""
-    summary = _means(result, ["error_count", "value_loss"], result["converged"])
+    metrics = json.loads(result.attrs["settings"]).get("metrics") or ()
+    summary = _means(result, ["error_count", "value_loss", *metrics], result["converged"])
     chosen = [
         str(name) for name in result.data_vars if str(name).startswith(("cv_", "oracle_")) and "status" not in str(name)
     ]

@@ -1,0 +1,35 @@
+"""How far ahead an agent looks."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from jax.tree_util import register_dataclass
+
+from jaxirl.shapes import Scalar
+
+DISCOUNTED, LOOKAHEAD, DEADLINE = "discounted", "lookahead", "deadline"
+_STATIC = {"static": True}
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Timescale:
+    """The numbers are traced, so new ones compile nothing. The rest is static.
+
+    Args:
+        discount: 1 where only a horizon was given.
+        horizon: None if the `kind` is "discounted".
+        kind: "discounted"; "lookahead", for `horizon` steps ahead of every decision; or "deadline", for `horizon`
+            decisions in all, so that the policy changes by step.
+        steps: a static number, at least the horizon, that sizes arrays.
+        undiscounted: whether the discount may be 1 with no horizon, which takes other solvers.
+    """
+
+    discount: Scalar = None
+    horizon: Scalar = None
+    kind: str = field(default=DISCOUNTED, metadata=_STATIC)
+    steps: int | None = field(default=None, metadata=_STATIC)
+    undiscounted: bool = field(default=False, metadata=_STATIC)
+
+    def of(self, cell: Any) -> Self:
+        return replace(self, discount=cell["discount"], horizon=cell.get("horizon"))
