@@ -83,11 +83,11 @@ class MaxEnt(Method):
         return PaperMaxEnt(restarts, steps, rate, seed)
 
     @property
-    def timescales(self) -> tuple[str, ...]:
+    def timescales(self) -> tuple[str, ...]:  # type: ignore[override]
         return (DEADLINE,) if self.deadline else (DISCOUNTED, LOOKAHEAD)
 
     @property
-    def linear(self) -> bool:
+    def linear(self) -> bool:  # type: ignore[override]
         return self.reward is None
 
     def n_weights(self, n_features: int) -> int:

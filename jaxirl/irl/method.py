@@ -106,6 +106,8 @@ class Method:
 
     name: str
     temperature: ClassVar[float | None] = None
+    timescales: ClassVar[tuple[str, ...]] = (DISCOUNTED, LOOKAHEAD)
+    linear: ClassVar[bool] = True
     uses_features: ClassVar[bool] = True
     uses_model: ClassVar[bool] = True
     takes_prior: ClassVar[bool] = False
@@ -124,14 +126,6 @@ class Method:
     def fit(self, problem: Problem) -> Fit:
         """One fit, as a pure function."""
         raise NotImplementedError(f"{type(self).__name__} needs a method fit(self, problem) that returns a Fit")
-
-    @property
-    def timescales(self) -> tuple[str, ...]:
-        return DISCOUNTED, LOOKAHEAD
-
-    @property
-    def linear(self) -> bool:
-        return True
 
     def check(self, dynamics: Dynamics, timescale: Timescale) -> None:
         """Raise `InputError` for settings that do not suit. The timescale holds every cell's numbers."""

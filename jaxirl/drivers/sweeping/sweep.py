@@ -131,6 +131,8 @@ def sweep(
         "metrics": {name: fingerprint(item) for name, item in wanted.metrics.items()} or None,
         "keep": wanted.tables or None,
     }
+    if any("horizon" in grids[name][1] and not each.on_walks for name, each in methods.items()):
+        settings["data across horizons"] = "fixed"
     labelled = {task.name: task.mdp(task.key(0, 0)) if wanted.tables else None for task in tasks}
     settings["prior"] = None if prior is None else [str(item) for item in np.atleast_1d(np.asarray(prior, object))]
 
