@@ -257,8 +257,8 @@ class Demonstrations:
         following -= 2
         place, pairs = pd.factorize(pair)
         row, successor, probs = mdp.dynamics.entries(*np.divmod(pairs, n_states))
-        reached = sparse.csr_array((probs, (row, successor)), (len(pairs), n_states))[place, np.maximum(following, 0)]
-        if (forbidden := (following >= 0) & (reached == 0)).any():
+        possible = (row.astype(np.int64) * n_states + successor)[probs > 0]
+        if (forbidden := (following >= 0) & ~np.isin(place * n_states + following, possible)).any():
             cause = "the model forbids the step from state {state} to {next} by action {action}"
             self.refuse(forbidden[inverse], cause, False)
         goes_on = np.bincount(row, probs * ~mdp.dynamics.terminal[successor], len(pairs))[place]

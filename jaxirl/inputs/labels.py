@@ -82,10 +82,14 @@ def _whole(texts: Labels) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
 def plain(labels: Labels) -> Labels:
     """Labels as integers if all are whole numbers: 3, 3.0 and "3" name one state, but "03" does not."""
     if labels.dtype.kind == "U":
-        whole, numbers = _whole(labels)
+        whole, numbers = _whole(labels if _whole(labels[:1])[0].all() else labels[:1])  # one word settles it
         return numbers if whole.all() and len(labels) else labels
     fractional = labels.dtype.kind == "f" and not ((labels == np.round(labels)) & (np.abs(labels) < 2**53)).all()
-    return labels if fractional else labels.astype(np.int64)
+    return (
+        labels
+        if fractional or (labels.dtype == np.uint64 and labels.max(initial=0) >= 2**63)
+        else labels.astype(np.int64)
+    )
 
 
 def sorting(texts: pa.Array) -> NDArray[np.intp]:
@@ -99,14 +103,14 @@ def keys(labels: Labels) -> Labels:
     """Text that is equal where labels are the same, whatever their types."""
     texts = tidy(labels.astype(str))
     whole, numbers = _whole(texts)
-    return np.where(whole, numbers.astype(str), texts) if labels.dtype.kind in "Ufb" else texts
+    return np.where(whole, numbers.astype(str), texts) if whole.any() else texts
 
 
 def union(parts: list[Labels]) -> tuple[Labels, list[NDArray[np.int32]]]:
     """The sorted labels of several lists, and each list's positions in them."""
     parts = [plain(part) for part in parts]
     joined = np.concatenate([part for part in parts if len(part)] or parts)
-    if joined.dtype.kind == "U":
+    if joined.dtype.kind == "U" and _whole(joined)[0].any():
         _, first, same = np.unique(keys(joined), return_index=True, return_inverse=True)
         joined = joined[first][same]
     labels, inverse = np.unique(joined, return_inverse=True)
@@ -118,7 +122,7 @@ def locate(labels: Labels, among: Labels) -> NDArray[np.int32]:
     if np.array_equal(labels, among):
         return np.arange(len(labels), dtype=np.int32)
     labels, among = as_labels(labels), as_labels(among)
-    if "U" in (labels.dtype.kind, among.dtype.kind):
+    if "U" in (labels.dtype.kind, among.dtype.kind) or np.uint64 in (labels.dtype, among.dtype):
         labels, among = keys(labels), keys(among)
     else:
         labels, among = plain(labels), plain(among)

@@ -123,7 +123,7 @@ class Loss:
         else:
             _, q = finite.best_values(dynamics, reward, self.steps, discount, self.timescale.horizon, 1.0)
             q = q if self.deadline else q[:1]
-        log_policy = dynamics.restrict(jax.vmap(lambda q: backups.log_policy(dynamics, q))(q), 0)
+        log_policy = dynamics.restrict(jax.vmap(lambda q: backups.advantages(dynamics, q))(q), 0)
         return log_policy, self.misfit(reward, dynamics.live(q), log_policy, discount)
 
     def derivatives(self, params: Array, value: Array) -> tuple[Any, Any]:

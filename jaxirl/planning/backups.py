@@ -51,13 +51,15 @@ def soft_policy(dynamics: Dynamics, q: Array, temperature: Scalar = 1.0) -> Arra
     return weights / sum_rows(weights)
 
 
+def advantages(dynamics: Dynamics, q: Array, temperature: Scalar = 1.0) -> Array:
+    """The soft log-policy wherever an action is allowed. It stays finite where the policy underflows."""
+    q = dynamics.live(q)
+    top = lax.stop_gradient(max_rows(dynamics.restrict(q)))
+    return (q - top) / temperature - jnp.log(sum_rows(_weights(dynamics, q, top, temperature)))
+
+
 def log_policy(dynamics: Dynamics, q: Array, temperature: Scalar = 1.0) -> Array:
-    """From the differences of the action values, so that it stays finite where the policy underflows."""
-    q = dynamics.restrict(dynamics.live(q))
-    possible = q > -jnp.inf
-    gaps = jnp.where(possible, q - lax.stop_gradient(max_rows(q)), 0) / temperature
-    total = sum_rows(lax.optimization_barrier(jnp.where(possible, jnp.exp(gaps), 0)))
-    return jnp.where(possible, gaps - jnp.log(total), NEVER)
+    return dynamics.restrict(jnp.maximum(advantages(dynamics, q, temperature), NEVER), NEVER)
 
 
 def _weights(dynamics: Dynamics, q: Array, top: Array, temperature: Scalar) -> Array:
