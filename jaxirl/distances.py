@@ -11,12 +11,12 @@ import numpy as np
 from jaxirl import kernels
 from jaxirl.errors import finite_array, require
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.shapes import Floats
+from jaxirl.shapes import ByPair, ByState, Floats
 
 __all__ = ["epic", "expected_value_difference", "starc"]
 
 
-def _full(dynamics: Dynamics, reward: Any) -> Floats:
+def _full(dynamics: Dynamics, reward: ByPair) -> Floats:
     """A view with three axes, of which the last two may have one entry."""
     array, shape = finite_array("reward", reward), (*dynamics.allowed.shape, dynamics.n_states)
     require(
@@ -33,7 +33,7 @@ def _moves(dynamics: Dynamics, reward: Floats) -> tuple[Any, Floats]:
     return moves, full[*np.divmod(moves.row, dynamics.n_actions), moves.col]
 
 
-def _expected(dynamics: Dynamics, reward: Any) -> Floats:
+def _expected(dynamics: Dynamics, reward: ByPair) -> Floats:
     full, pairs = _full(dynamics, reward), dynamics.allowed.shape
     if full.shape[2] == 1:
         return np.broadcast_to(full[..., 0], pairs)
@@ -47,7 +47,7 @@ def _unit(canonical: Floats, reward: Floats) -> Floats:
     return canonical / size if size > 1e-11 * np.abs(reward).max() * np.sqrt(canonical.size) else 0 * canonical
 
 
-def epic(dynamics: Dynamics, reward: Any, other: Any, discount: float) -> float:
+def epic(dynamics: Dynamics, reward: ByPair, other: ByPair, discount: float) -> float:
     """The EPIC distance (Gleave et al. 2021), from 0 to 1, with uniform states and actions and their true successors.
 
     It is 0 under positive scaling and under shaping by `discount * potential[s'] - potential[s]`. It does not know
@@ -62,10 +62,10 @@ def epic(dynamics: Dynamics, reward: Any, other: Any, discount: float) -> float:
     return float(np.linalg.norm(standardised(_full(dynamics, reward)) - standardised(_full(dynamics, other))) / 2)
 
 
-def starc(dynamics: Dynamics, reward: Any, other: Any, discount: float) -> float:
+def starc(dynamics: Dynamics, reward: ByPair, other: ByPair, discount: float) -> float:
     """A STARC distance (Skalse et al. 2024), from 0 to 2: between the uniform policy's advantages, at unit L2 norm.
 
-    It is 0 exactly where the two rewards put all policies in the same order.
+    It is 0 exactly where the two rewards put all policies in the same order, from every start.
     """
     require(0 <= discount < 1, "starc needs a discount below 1")
     allowed = dynamics.allowed
@@ -80,7 +80,7 @@ def starc(dynamics: Dynamics, reward: Any, other: Any, discount: float) -> float
 
 
 def expected_value_difference(
-    dynamics: Dynamics, policy: Any, reward: Any, discount: float, start: Any = None
+    dynamics: Dynamics, policy: ByPair, reward: ByPair, discount: float, start: ByState = None
 ) -> float:
     """What `policy` loses against the best under the true `reward`, from `start`: by default every state alike."""
     reward = _expected(dynamics, reward)

@@ -29,7 +29,7 @@ from jaxirl.numerics.status import Status
 from jaxirl.planning import backups, evaluation, finite, optimal, solving
 from jaxirl.planning.backups import MAX_ITERATIONS, TOLERANCE, Plan
 from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, Timescale
-from jaxirl.shapes import Features, Reward, Scalar, States, Table, Weights, flip
+from jaxirl.shapes import ByPair, Features, Reward, Scalar, States, Table, Weights, flip
 
 __all__ = [
     "Ace", "Plan", "Status", "accuracy", "action_values", "error_bound", "evaluate", "fit", "generative_accuracy",
@@ -279,7 +279,7 @@ def solve_ace(
     episodes: Scalar = 1.0,
     *,
     delta: Scalar = 0.1,
-    reward: Any = None,
+    reward: ByPair = None,
     epsilon: Scalar = None,
     tolerance: Scalar = 1e-3,
     max_iterations: Scalar = 20_000,

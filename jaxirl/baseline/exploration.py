@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxirl.baseline.planning import Floats, ahead, at_step, backward, greedy, occupancy, softmax
+from jaxirl.shapes import Transitions
 
 
 def _remaining(horizon: int) -> Floats:
@@ -17,7 +18,7 @@ def width(visits: Floats, delta: float = 0.1, clip: bool = True) -> Floats:
     return _remaining(len(visits)) * (np.minimum(relative, 1) if clip else relative)
 
 
-def error_bound(transitions: Any, widths: Floats) -> Floats:
+def error_bound(transitions: Transitions, widths: Floats) -> Floats:
     errors, worst = np.empty_like(widths), np.zeros(widths.shape[1])
     for step in reversed(range(len(widths))):
         errors[step] = np.minimum(len(widths) - step, widths[step] + ahead(at_step(transitions, step, 3), worst))
@@ -31,7 +32,7 @@ def _shares(weights: Floats, fallback: Any) -> Floats:
 
 
 def solve_ace(
-    transitions: Any,
+    transitions: Transitions,
     start: Floats,
     visits: Floats,
     episodes: float = 1.0,

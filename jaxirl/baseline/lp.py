@@ -7,6 +7,7 @@ from scipy import sparse
 from scipy.optimize import linprog
 
 from jaxirl.baseline.planning import Floats, chain, flat
+from jaxirl.shapes import Transitions
 
 
 def _leads(matrix: Any, expert: Floats) -> tuple[Any, Any, Any]:
@@ -25,7 +26,7 @@ def _links(state: Any) -> tuple[Any, int]:
 
 
 def paper_program(
-    transitions: Any, counts: Floats, discount: float, margin: float = 1e-3, l1_penalty: float = 0.0
+    transitions: Transitions, counts: Floats, discount: float, margin: float = 1e-3, l1_penalty: float = 0.0
 ) -> tuple[dict[str, Any], Any]:
     """The arguments for `linprog`, and the matrix that turns the values in its solution into a reward."""
     matrix, n_states = sparse.csr_array(flat(transitions)), len(counts)
@@ -52,7 +53,7 @@ def paper_program(
 
 
 def lp_paper(
-    transitions: Any, counts: Floats, discount: float, margin: float = 1e-3, l1_penalty: float = 0.0
+    transitions: Transitions, counts: Floats, discount: float, margin: float = 1e-3, l1_penalty: float = 0.0
 ) -> tuple[Floats, float, bool]:
     """A vertex's reward, the objective, and whether the margin had to be dropped. `counts` is `[S, A]`."""
     program, to_reward = paper_program(transitions, counts, discount, margin, l1_penalty)
@@ -64,7 +65,7 @@ def lp_paper(
     return to_reward @ result.x[: len(counts)], -result.fun, False
 
 
-def lp(transitions: Any, counts: Floats, discount: float, slack_cost: float = 0.1) -> tuple[Floats, float]:
+def lp(transitions: Transitions, counts: Floats, discount: float, slack_cost: float = 0.1) -> tuple[Floats, float]:
     """The values and the objective of `jaxirl.LP(tie_break=0)`."""
     matrix, (n_states, n_actions) = sparse.csr_array(flat(transitions)), counts.shape
     shown = counts > 0

@@ -9,12 +9,13 @@ from scipy.optimize import minimize
 from threadpoolctl import ThreadpoolController
 
 from jaxirl.baseline.planning import Floats, ahead, chain, discounted_sum, flat, greedy, pairs, soft_values, softmax
+from jaxirl.shapes import ByFeature, Transitions
 
 _BLAS = ThreadpoolController().select(user_api="blas")
 
 
 def maxent(
-    transitions: Any, counts: Floats, discount: float, features: Any = None, prior: float | None = 10.0
+    transitions: Transitions, counts: Floats, discount: float, features: ByFeature = None, prior: float | None = 10.0
 ) -> tuple[Floats, Floats, float]:
     """The weights, the policy and the log-posterior under a Gaussian prior, by L-BFGS. `counts` is `[S, A]`."""
     units = np.ones(len(counts)) if features is None else np.abs(features).reshape(-1, features.shape[-1]).max(0)
@@ -43,10 +44,10 @@ def maxent(
 
 
 def cross_validate(
-    transitions: Any,
+    transitions: Transitions,
     folds: Sequence[Floats],
     discounts: Sequence[float],
-    features: Any = None,
+    features: ByFeature = None,
     prior: float | None = 10.0,
 ) -> Floats:
     """Each discount's held-out log-likelihood, given each fold's counts."""
@@ -60,7 +61,12 @@ def cross_validate(
 
 
 def maxent_paper(
-    transitions: Any, walks: Any, first_weights: Floats, features: Any = None, steps: int = 200, rate: float = 0.01
+    transitions: Transitions,
+    walks: Any,
+    first_weights: Floats,
+    features: ByFeature = None,
+    steps: int = 200,
+    rate: float = 0.01,
 ) -> tuple[Floats, Floats]:
     """Algorithm 2 on `walks[N, T]` of states, from each row of `first_weights`. Returns the reward and the policy."""
     matrix, (n_walks, horizon) = flat(transitions), walks.shape

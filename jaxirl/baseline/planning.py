@@ -6,27 +6,27 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import bicgstab, spsolve
 
-from jaxirl.shapes import Floats
+from jaxirl.shapes import ByPair, Floats, Transitions
 
 _DENSE_SOLVE_STATES = 256
 _SPARSE_SOLVE_STATES = 1_000
 
 
-def flat(transitions: Any) -> Any:
+def flat(transitions: Transitions) -> Any:
     """`[S * A, S]`."""
     return transitions if sparse.issparse(transitions) else np.reshape(transitions, (-1, np.shape(transitions)[-1]))
 
 
-def ahead(transitions: Any, value: Floats) -> Floats:
+def ahead(transitions: Transitions, value: Floats) -> Floats:
     return np.reshape(flat(transitions) @ value, (len(value), -1))
 
 
-def pairs(reward: Any) -> Floats:
+def pairs(reward: ByPair) -> Floats:
     reward = np.asarray(reward, float)
     return reward[:, None] if reward.ndim == 1 else reward
 
 
-def chain(transitions: Any, policy: Floats) -> Any:
+def chain(transitions: Transitions, policy: Floats) -> Any:
     """The policy's `[S, S]` matrix."""
     n_states, n_actions = policy.shape
     if not sparse.issparse(transitions):
@@ -64,12 +64,12 @@ def softmax(q: Floats, temperature: float = 1.0) -> tuple[Floats, Floats]:
     return (top + temperature * np.log(total))[..., 0], weights / total
 
 
-def evaluate(transitions: Any, policy: Floats, reward: Any, discount: float) -> Floats:
+def evaluate(transitions: Transitions, policy: Floats, reward: ByPair, discount: float) -> Floats:
     return discounted_sum(chain(transitions, policy), discount, (policy * pairs(reward)).sum(1))
 
 
 def modified_policy_iteration(
-    transitions: Any, reward: Any, discount: float, tolerance: float = 1e-8, sweeps: int = 20
+    transitions: Transitions, reward: ByPair, discount: float, tolerance: float = 1e-8, sweeps: int = 20
 ) -> tuple[Floats, Floats]:
     """Values within `tolerance`, by MacQueen's bounds, and the greedy policy."""
     matrix, reward = flat(transitions), pairs(reward)
@@ -90,11 +90,13 @@ def modified_policy_iteration(
                 value = earned + taken @ value
 
 
-def value_iteration(transitions: Any, reward: Any, discount: float, tolerance: float = 1e-8) -> tuple[Floats, Floats]:
+def value_iteration(
+    transitions: Transitions, reward: ByPair, discount: float, tolerance: float = 1e-8
+) -> tuple[Floats, Floats]:
     return modified_policy_iteration(transitions, reward, discount, tolerance, sweeps=0)
 
 
-def policy_iteration(transitions: Any, reward: Any, discount: float) -> tuple[Floats, Floats]:
+def policy_iteration(transitions: Transitions, reward: ByPair, discount: float) -> tuple[Floats, Floats]:
     matrix, reward = flat(transitions), pairs(reward)
     states = np.arange(len(reward))
     q = reward + ahead(matrix, np.zeros(len(reward)))
@@ -109,7 +111,12 @@ def policy_iteration(transitions: Any, reward: Any, discount: float) -> tuple[Fl
 
 
 def soft_values(
-    transitions: Any, reward: Any, discount: float, temperature: float = 1.0, guess: Any = None, tolerance: float = 1e-8
+    transitions: Transitions,
+    reward: ByPair,
+    discount: float,
+    temperature: float = 1.0,
+    guess: Any = None,
+    tolerance: float = 1e-8,
 ) -> tuple[Floats, Floats]:
     """Soft values and policy, by Newton's method."""
     value = np.zeros(len(reward)) if guess is None else guess
@@ -125,12 +132,12 @@ def at_step(array: Any, step: int, ndim: int) -> Any:
 
 
 def backward(
-    transitions: Any,
-    reward: Any,
+    transitions: Transitions,
+    reward: ByPair,
     horizon: int,
     discount: float = 1.0,
     temperature: float | None = None,
-    policy: Any = None,
+    policy: ByPair = None,
 ) -> tuple[Floats, Floats]:
     """Values `[H, S]` and Q-values `[H, S, A]`: optimal, soft at a `temperature`, or of a `policy`."""
     reward = pairs(reward)
@@ -147,7 +154,7 @@ def backward(
 
 
 def occupancy(
-    transitions: Any, policy: Floats, start: Floats, discount: float = 1.0, horizon: int | None = None
+    transitions: Transitions, policy: Floats, start: Floats, discount: float = 1.0, horizon: int | None = None
 ) -> Floats:
     """Expected discounted visits: `[S, A]`, or `[H, S, A]`."""
     if horizon is None:
@@ -165,6 +172,6 @@ def wrong_states(policy: Floats, expert: Floats) -> float:
     return float(policy[expert == 0].sum())
 
 
-def value_loss(transitions: Any, policy: Floats, reward: Any, discount: float) -> float:
+def value_loss(transitions: Transitions, policy: Floats, reward: ByPair, discount: float) -> float:
     best, _ = policy_iteration(transitions, reward, discount)
     return float(np.abs(best - evaluate(transitions, policy, reward, discount)).max())

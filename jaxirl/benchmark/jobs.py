@@ -17,6 +17,7 @@ from jaxirl.drivers.sweeping import cells as sweep_cells
 from jaxirl.inputs.mdp import MDP
 from jaxirl.planning.timescale import Timescale
 from jaxirl.runtime.options import Runtime
+from jaxirl.shapes import ByPair, ByState, Numbers
 
 Options = dict[str, Any]
 
@@ -305,7 +306,7 @@ def fused(options: Options) -> Case:
     """Values, soft values, occupancies and AceIRL's bound for 10 environments and 20 discounts."""
     mdps, horizon = [ji.envs.make("gridworld-simple", seed) for seed in range(10)], 20
 
-    def analyse(dynamics: Any, start: Any, reward: Any, discount: Any) -> Any:
+    def analyse(dynamics: Any, start: ByState, reward: ByPair, discount: Numbers) -> Any:
         plan, soft = (
             kernels.optimal_values(dynamics, reward, discount),
             kernels.soft_values(dynamics, reward, discount),

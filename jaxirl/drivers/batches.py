@@ -18,7 +18,7 @@ from jaxirl.numerics import status
 from jaxirl.planning.timescale import Timescale
 from jaxirl.runtime.options import Runtime
 from jaxirl.runtime.programs import Indices, Outputs
-from jaxirl.shapes import HostArray, flip
+from jaxirl.shapes import ByPair, HostArray, Numbers, flip
 
 MAX_HORIZON = 1_000_000
 MAX_CELLS = 10**9
@@ -105,7 +105,7 @@ class Batch:
         return variables
 
 
-def timescales(batch: Batch, discount: Any, horizon: Any) -> dict[str, Batched]:
+def timescales(batch: Batch, discount: Numbers, horizon: Numbers) -> dict[str, Batched]:
     """The discount, which is 1 where only a horizon is given, and any horizon."""
     require(discount is not None or horizon is not None, "give a discount, a horizon, or both")
     discounts = batch.axis("discount", 1.0 if discount is None else discount)
@@ -138,7 +138,7 @@ def check_timescales(mdp: MDP, discounts: Batched, longest: int | None) -> None:
         require_endings(mdp, dynamics.allowed)
 
 
-def require_endings(mdp: MDP, possible: NDArray[np.bool_], reward: Any = None) -> None:
+def require_endings(mdp: MDP, possible: NDArray[np.bool_], reward: ByPair = None) -> None:
     """Refuse discount 1 unless `possible[S, A]` actions can end the episode from every state.
 
     Given a `reward[S, A]`, they may instead settle among states that earn nothing.

@@ -17,6 +17,7 @@ from jaxirl.inputs.features import as_labelled
 from jaxirl.inputs.mdp import MDP, in_one_order
 from jaxirl.inputs.occupancy import Occupancy
 from jaxirl.inputs.tables import is_table
+from jaxirl.shapes import ByFeature
 
 
 def as_demonstrations(demos: Any) -> Demonstrations:
@@ -45,7 +46,7 @@ def as_models(models: Sequence[Any], known_states: Any = ()) -> list[MDP]:
     return [read[id(model)] for model in models]
 
 
-def states_named(logs: Sequence[Any], features: Any) -> labels.Labels:
+def states_named(logs: Sequence[Any], features: ByFeature) -> labels.Labels:
     """The states that other inputs vouch for, so that a model's reader does not take them for slips."""
     named = [log.states for log in logs if isinstance(log, Demonstrations)]
     if isinstance(features, xr.DataArray) and "state" in features.indexes:
@@ -54,7 +55,7 @@ def states_named(logs: Sequence[Any], features: Any) -> labels.Labels:
 
 
 def with_logs(
-    models: Sequence[Any], logs: Sequence[Any], features: Any, myopic: bool
+    models: Sequence[Any], logs: Sequence[Any], features: ByFeature, myopic: bool
 ) -> Sequence[tuple[MDP, Demonstrations | Occupancy]]:
     """Each environment's MDP, with the features, and its log in that MDP's numbering.
 
@@ -78,7 +79,7 @@ def with_logs(
     return [(mdp, log if isinstance(log, Occupancy) else log.on(mdp)) for mdp, log in zip(mdps, logs, strict=True)]
 
 
-def _estimated(logs: Sequence[Demonstrations], features: Any, myopic: bool) -> list[tuple[MDP, Demonstrations]]:
+def _estimated(logs: Sequence[Demonstrations], features: ByFeature, myopic: bool) -> list[tuple[MDP, Demonstrations]]:
     for log in logs:
         require_discrete(log)
     states, actions = (_joint([getattr(log, axis) for log in logs]) for axis in ("states", "actions"))

@@ -1,7 +1,5 @@
 """Random sparse MDPs, a small example with labels, and logs sampled from any policy."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -12,6 +10,7 @@ from jaxirl.inputs.demonstrations import ENDED, Demonstrations
 from jaxirl.inputs.mdp import MDP
 from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics
+from jaxirl.shapes import ByPair
 
 
 def garnet(rng: np.random.Generator, *, states: int = 100, actions: int = 4, successors: int = 3) -> MDP:
@@ -43,7 +42,7 @@ def machine(rng: np.random.Generator) -> MDP:
     )
 
 
-def simulate(mdp: MDP, policy: Any, *, episodes: int, length: int, seed: int = 0) -> Demonstrations:
+def simulate(mdp: MDP, policy: ByPair, *, episodes: int, length: int, seed: int = 0) -> Demonstrations:
     """Episodes of `policy[S, A]` or `policy[steps, S, A]` from the MDP's start, cut off after `length`."""
     require_count("episodes", episodes)
     require_count("length", length)

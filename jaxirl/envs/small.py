@@ -7,10 +7,10 @@ import numpy as np
 from jaxirl.errors import require
 from jaxirl.inputs.mdp import MDP
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.shapes import HostArray
+from jaxirl.shapes import ByPair, ByState, HostArray
 
 
-def _mdp(transitions: HostArray, reward: Any, start: Any, horizon: int, **extra: Any) -> MDP:
+def _mdp(transitions: HostArray, reward: ByPair, start: ByState, horizon: int, **extra: Any) -> MDP:
     return MDP(Dynamics.from_dense(transitions), reward, start / np.sum(start), horizon=horizon, **extra)
 
 

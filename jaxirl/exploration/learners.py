@@ -21,7 +21,7 @@ from jaxirl.numerics.loops import max_rows, sum_rows
 from jaxirl.planning import backups, finite
 from jaxirl.planning.evaluation import uniform_policy
 from jaxirl.planning.timescale import DEADLINE, Timescale
-from jaxirl.shapes import flip
+from jaxirl.shapes import ByFeature, flip
 
 Learner = Callable[[Knowledge, Dynamics], Array]
 
@@ -78,7 +78,7 @@ def evidence(knowledge: Knowledge) -> Array:
     return counts * jnp.log(jnp.maximum(odds, 1.5))
 
 
-def _state_plus_action(parameters: Any, features: Any) -> Array:
+def _state_plus_action(parameters: Any, features: ByFeature) -> Array:
     return parameters[0][:, None] + parameters[1] * _ACTION_SCALE
 
 

@@ -17,7 +17,7 @@ from jaxirl.numerics.linear import matmul
 from jaxirl.numerics.loops import iterate
 from jaxirl.planning import finite
 from jaxirl.planning.evaluation import uniform_policy
-from jaxirl.shapes import Scalar
+from jaxirl.shapes import Cell, Scalar
 
 ROUNDS = 32  # in one call; the host resumes from the knowledge, so the budget does not shape the program
 _LANES = 16  # episodes sampled at once
@@ -100,7 +100,7 @@ class Rounds:
 
     strategy: ByValue[Strategy]
 
-    def __call__(self, shared: Any, cell: Any) -> dict[str, Any]:
+    def __call__(self, shared: Any, cell: Cell) -> dict[str, Any]:
         (layout, settings), strategy = shared, self.strategy.value
         dynamics = layout.with_table(cell["probs"])
         reward, start, horizon = cell["true_reward"], cell["start"], len(cell["true_reward"])

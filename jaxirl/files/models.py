@@ -19,6 +19,7 @@ from jaxirl.inputs.sheets import Format
 from jaxirl.inputs.tables import Names, Table, as_list, is_table
 from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics
+from jaxirl.shapes import ByPair
 
 __all__ = ["read_features", "read_log", "read_model", "with_feature_table"]
 
@@ -102,7 +103,7 @@ def _labelled(source: Any) -> dict[str, Any]:
 def _from_arrays(arrays: dict[str, Any], terminal: Any) -> MDP:
     matrix, masks = arrays["transitions"], {name: arrays.get(name) for name in _MASKS}
     is_sparse = sparse.issparse(as_list(matrix)[0])
-    reward: Any = arrays.get("reward")
+    reward: ByPair = arrays.get("reward")
     if np.ndim(reward) == 2 and np.isneginf(reward).any() and masks["allowed"] is None:
         masks["allowed"] = ~np.isneginf(reward)  # so that their rows may be anything
     if terminal is not None:

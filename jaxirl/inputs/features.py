@@ -14,7 +14,7 @@ from jaxirl.inputs.labels import Labels
 from jaxirl.inputs.sheets import Format, name_key
 from jaxirl.inputs.tables import Names, Table, as_list, is_table
 from jaxirl.limits import require_memory
-from jaxirl.shapes import Floats
+from jaxirl.shapes import ByFeature, Floats
 
 _NAMELESS = re.compile(r"|unnamed:_\d+")
 _REMARKS = re.compile(r"(\w*_)?(remark|note|comment|description|memo|source)s?")
@@ -86,7 +86,7 @@ def _is_feature(table: Table, at: int) -> bool:
     return False
 
 
-def as_labelled(features: Any) -> Any:
+def as_labelled(features: ByFeature) -> Any:
     """A DataArray where the features have labels, and otherwise as they are."""
     if isinstance(features, pd.Series):
         features = features.to_frame(0 if features.name is None else features.name)
@@ -94,7 +94,7 @@ def as_labelled(features: Any) -> Any:
 
 
 def arranged_features(
-    matcher: Matcher, features: Any, names: Any, extra_ok: bool = False
+    matcher: Matcher, features: ByFeature, names: Any, extra_ok: bool = False
 ) -> tuple[Floats, Labels | None]:
     """`[S, F]` or `[S, A, F]`, and the names: the features' own where they have any, or else those given."""
     features, dynamics = as_labelled(features), matcher.dynamics

@@ -14,6 +14,7 @@ from jaxirl.inputs.features import arranged_features
 from jaxirl.inputs.labels import Labels
 from jaxirl.inputs.rewards import BY_STEP, arranged_reward, refuse_dropped
 from jaxirl.model.dynamics import Dynamics
+from jaxirl.shapes import ByFeature, ByPair, ByState
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,15 +30,15 @@ class MDP:
     """
 
     dynamics: Dynamics
-    reward: Any = None
-    start: Any = None
-    features: Any = None
+    reward: ByPair = None
+    start: ByState = None
+    features: ByFeature = None
     horizon: int | None = None
     states: Any = None
     actions: Any = None
     feature_names: Any = None
     grid: tuple[int, int] | None = None
-    final_value: Any = None
+    final_value: ByState = None
     reward_order: str | None = None
 
     def __post_init__(self) -> None:

@@ -1,13 +1,12 @@
 """An occupancy measure, in place of a log."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from jaxirl.errors import distribution, require
 from jaxirl.inputs.mdp import MDP
-from jaxirl.shapes import Floats
+from jaxirl.shapes import ByPair, ByState, Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,8 +19,8 @@ class Occupancy:
         episodes: how many the visits are the mean of, which weighs them against the prior.
     """
 
-    visits: Any
-    start: Any = None
+    visits: ByPair
+    start: ByState = None
     episodes: float = 1e6
 
     def on(self, mdp: MDP) -> tuple[Floats, Floats]:

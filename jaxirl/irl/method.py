@@ -96,7 +96,7 @@ class Method:
     Args:
         name: by default the class's.
         temperature: of the agent that it fits: 0 for an optimal one. If None, its policies decide.
-        timescales: the kinds of `Timescale` that it takes. The first is swept by default.
+        timescales: the kinds of `Timescale` that it takes.
         uses_features: false refuses features. `uses_model` false needs no next states.
         linear: whether its weights go with the features.
         takes_prior: whether `prior=` becomes `Problem.prior`. Its own default is the attribute `prior`.

@@ -18,7 +18,7 @@ from jaxirl.errors import finite_array, require
 from jaxirl.limits import require_memory
 from jaxirl.model import packing, validation
 from jaxirl.model.storage import Dense, Overflow, Spread, Storage, Table
-from jaxirl.shapes import Floats, HostArray
+from jaxirl.shapes import Floats, HostArray, Mask, Slots, Transitions
 
 
 @register_dataclass
@@ -36,8 +36,8 @@ class Dynamics:
 
     storage: Storage
     extras: tuple[Overflow | Spread, ...] = ()
-    ended: Any = None  # [S]: terminal states, or None where there are none
-    permitted: Any = None  # [A, S], or None where every action is available
+    ended: Mask = None  # [S]: terminal states, or None where there are none
+    permitted: Mask = None  # [A, S], or None where every action is available
     can_end: bool = field(default=False, metadata={"static": True})
     member: Any = None  # in a stack, each one's number; so it has an axis only outside `vmap`
 
@@ -73,7 +73,7 @@ class Dynamics:
     @classmethod
     def from_sparse(
         cls,
-        transitions: Any,
+        transitions: Transitions,
         *,
         terminal: ArrayLike | None = None,
         allowed: ArrayLike | None = None,
@@ -118,7 +118,7 @@ class Dynamics:
         )
 
     @classmethod
-    def _traced(cls, transitions: Any, terminal: Any, allowed: Any, ending: Any) -> Self:
+    def _traced(cls, transitions: Transitions, terminal: Mask, allowed: Mask, ending: Mask) -> Self:
         ended = None if terminal is None else jnp.asarray(terminal, bool)
         permitted = None if allowed is None else jnp.asarray(allowed, bool).T | (False if ended is None else ended)
         masks = cls(
@@ -126,7 +126,7 @@ class Dynamics:
         )
         return masks.with_table(jnp.moveaxis(masks.live(masks.restrict(jnp.moveaxis(masks.table, -2, -3), 0)), -3, -2))
 
-    def with_probabilities(self, probabilities: Any) -> Self:
+    def with_probabilities(self, probabilities: Transitions) -> Self:
         """These dynamics with other probabilities, which may be traced and are not checked. The masks stay.
 
         Give `P[s, a, s']`; or, to stay sparse, one number for each entry of `to_sparse()`, in the order of its `data`.
@@ -177,7 +177,7 @@ class Dynamics:
         """The stored numbers `[..., A, K, S]`, less any extras."""
         return self.storage.probs
 
-    def with_table(self, table: Any) -> Self:
+    def with_table(self, table: Slots) -> Self:
         return replace(self, storage=replace(self.storage, probs=table))
 
     def successors(self) -> Array:

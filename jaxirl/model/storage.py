@@ -15,16 +15,17 @@ from jax.tree_util import register_dataclass
 
 from jaxirl.numerics.linear import matmul
 from jaxirl.numerics.loops import pick_rows, sum_rows, sum_terms
+from jaxirl.shapes import Slots
 
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
-def _gather(value: Array, index: Any) -> Array:
+def _gather(value: Array, index: Slots) -> Array:
     # Fused into its consumer, a gather keeps that loop from vectorising.
     return lax.optimization_barrier(value.at[index].get(**_IN_BOUNDS))
 
 
-def _scatter(mass: Array, index: Any, n_states: int) -> Array:
+def _scatter(mass: Array, index: Slots, n_states: int) -> Array:
     return jnp.zeros(n_states, mass.dtype).at[jnp.ravel(index)].add(mass.ravel(), **_IN_BOUNDS)
 
 
@@ -32,7 +33,7 @@ def _scatter(mass: Array, index: Any, n_states: int) -> Array:
 class Storage(ABC):
     """`probs[a, k, s]` is the chance that action a leads from state s to the successor in slot k."""
 
-    probs: Any
+    probs: Slots
 
     @abstractmethod
     def successors(self) -> Any:
@@ -114,7 +115,7 @@ class Band(Storage):
 class Table(Storage):
     """`probs[a, k, s]` leads to `index[a, k, s]`, or to `index[0, k, s]` where actions share slots."""
 
-    index: Any
+    index: Slots
 
     def successors(self) -> Any:
         return self.index

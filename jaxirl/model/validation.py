@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from jaxirl.errors import SUM_TOLERANCE, InputError, require
-from jaxirl.shapes import Floats
+from jaxirl.shapes import Floats, Mask, Transitions
 
 _ORDERS = {
     "SAS": ("state", "action", "next_state"),
@@ -48,7 +48,7 @@ def canonical(matrix: Any) -> sparse.csr_array:
     return matrix
 
 
-def row_scale(matrix: sparse.csr_array, used: NDArray[np.bool_], ending: Any, where: str = "") -> Floats:
+def row_scale(matrix: sparse.csr_array, used: NDArray[np.bool_], ending: Mask, where: str = "") -> Floats:
     """The factor that removes rounding from each used row's sum, and zeroes the other rows."""
     n_actions = matrix.shape[0] // matrix.shape[1]
 
@@ -74,7 +74,7 @@ def axis_order(order: str, keyword: str = "order") -> tuple[str, ...]:
     return _ORDERS[key]
 
 
-def by_name(transitions: Any, order: str) -> tuple[Any, str]:
+def by_name(transitions: Transitions, order: str) -> tuple[Any, str]:
     """A DataArray's named axes state its order."""
     if not set(_ORDERS["SAS"]) <= set(getattr(transitions, "dims", ())):
         return transitions, order
@@ -101,7 +101,7 @@ def in_standard_order(array: Any, order: str) -> Any:
     return array
 
 
-def by_state_and_action(transitions: Any, order: str | None) -> list[sparse.csr_array]:
+def by_state_and_action(transitions: Transitions, order: str | None) -> list[sparse.csr_array]:
     """Sparse transitions as one matrix for each step, with row `s * A + a`."""
     listed = isinstance(transitions, list | tuple)
     matrices = [canonical(matrix) for matrix in (transitions if listed else [transitions])]

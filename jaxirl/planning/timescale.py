@@ -1,11 +1,11 @@
 """How far ahead an agent looks."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 from jax.tree_util import register_dataclass
 
-from jaxirl.shapes import Scalar
+from jaxirl.shapes import Cell, Scalar
 
 DISCOUNTED, LOOKAHEAD, DEADLINE = "discounted", "lookahead", "deadline"
 _STATIC = {"static": True}
@@ -31,5 +31,5 @@ class Timescale:
     steps: int | None = field(default=None, metadata=_STATIC)
     undiscounted: bool = field(default=False, metadata=_STATIC)
 
-    def of(self, cell: Any) -> Self:
+    def of(self, cell: Cell) -> Self:
         return replace(self, discount=cell["discount"], horizon=cell.get("horizon"))

@@ -11,7 +11,7 @@ from jaxirl.errors import finite_array, require
 from jaxirl.inputs.mdp import MDP
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.planning import backups, finite, optimal
-from jaxirl.shapes import Floats
+from jaxirl.shapes import ByPair, ByState, Floats, Numbers
 from jaxirl.theory import feasible
 from jaxirl.theory.bounds import (
     aceirl_samples,
@@ -56,7 +56,7 @@ def _table(name: str, dynamics: Dynamics, values: Any) -> Floats:
 _estimate, _construct = jax.jit(feasible.expert_estimate), jax.jit(feasible.feasible_reward)
 
 
-def expert_estimate(counts: Any) -> Floats:
+def expert_estimate(counts: ByPair) -> Floats:
     """Section 4.4: one-hot at each state's most frequent action; zeros if it has none, or several.
 
     >>> expert_estimate([[3, 1], [2, 2], [0, 0]]).tolist()
@@ -65,7 +65,9 @@ def expert_estimate(counts: Any) -> Floats:
     return _in_float64(_estimate, finite_array("counts", counts).T).T
 
 
-def feasible_reward(dynamics: Dynamics, expert: Any, value: Any, penalty: Any, discount: float = 1.0) -> Floats:
+def feasible_reward(
+    dynamics: Dynamics, expert: ByPair, value: ByState, penalty: ByPair, discount: float = 1.0
+) -> Floats:
     """The reward under which `expert` is optimal, with these values, and other actions lose `penalty`.
 
     Every such reward has this form: Lemma 4.3 for `value[S]`, and AceIRL's Lemma 3 for `value[H, S]`.
@@ -77,7 +79,7 @@ def feasible_reward(dynamics: Dynamics, expert: Any, value: Any, penalty: Any, d
 
 
 @jax.jit(static_argnames="horizon")
-def _violation(dynamics: Dynamics, expert: Any, reward: Any, discount: Any, horizon: int | None) -> Any:
+def _violation(dynamics: Dynamics, expert: ByPair, reward: ByPair, discount: Numbers, horizon: int | None) -> Any:
     if horizon:
         return feasible.violation(dynamics, expert, finite.best_values(dynamics, reward, horizon, discount)[1])
     value = optimal.optimal_plan(dynamics, reward, discount, tolerance=1e-10).value
@@ -86,8 +88,8 @@ def _violation(dynamics: Dynamics, expert: Any, reward: Any, discount: Any, hori
 
 def is_feasible(
     dynamics: Dynamics,
-    expert: Any,
-    reward: Any,
+    expert: ByPair,
+    reward: ByPair,
     *,
     discount: float = 1.0,
     horizon: int | None = None,
@@ -104,7 +106,7 @@ def is_feasible(
 
 
 def error_propagation(
-    dynamics: Dynamics, estimate: Dynamics, expert: Any, expert_estimate: Any, value: Any, penalty: Any
+    dynamics: Dynamics, estimate: Dynamics, expert: ByPair, expert_estimate: ByPair, value: ByState, penalty: ByPair
 ) -> Floats:
     """AceIRL's Theorem 4: how far the feasible reward with `value[H, S] >= 0` and `penalty` moves, at each
     step and pair, when the dynamics and a deterministic expert are replaced by estimates.
@@ -116,14 +118,16 @@ def error_propagation(
 
 
 @jax.jit
-def _best_actions(dynamics: Dynamics, rewards: Any, discounts: Any) -> Any:
-    def action(reward: Any, discount: Any) -> Any:
+def _best_actions(dynamics: Dynamics, rewards: Any, discounts: Numbers) -> Any:
+    def action(reward: ByPair, discount: Numbers) -> Any:
         return optimal.optimal_plan(dynamics, reward, discount).policy.argmax(0).astype(np.int32)
 
     return lax.map(lambda discount: lax.map(lambda reward: action(reward, discount), rewards), discounts)
 
 
-def policy_class_size(dynamics: Dynamics, discounts: Any, *, samples: int = 1_000, seed: int = 0) -> NDArray[np.int64]:
+def policy_class_size(
+    dynamics: Dynamics, discounts: Numbers, *, samples: int = 1_000, seed: int = 0
+) -> NDArray[np.int64]:
     """Theorem 4.5, sampled: how many distinct optimal policies random rewards give at each discount.
 
     Every reward favours the same action in each state, as the theorem assumes, so discount 0 gives 1.

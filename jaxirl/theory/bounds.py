@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from jaxirl.errors import require
-from jaxirl.shapes import Floats
+from jaxirl.shapes import ByPair, Floats, Numbers
 
 
 def require_delta(delta: float) -> None:
     require(0 < delta < 1, f"delta must lie strictly between 0 and 1, not {delta}")
 
 
-def discount_gap(discount: Any, true_discount: Any, r_max: float = 1.0) -> Floats:
+def discount_gap(discount: Numbers, true_discount: Numbers, r_max: float = 1.0) -> Floats:
     """Lemma B.1: the most that a policy's value changes between two discounts, for rewards in `[0, r_max]`.
 
     >>> float(discount_gap(0.5, 0.9).round(6))
@@ -26,26 +26,26 @@ def discount_gap(discount: Any, true_discount: Any, r_max: float = 1.0) -> Float
     return np.abs(true_discount - discount) / ((1 - true_discount) * (1 - discount)) * r_max
 
 
-def value_loss_bound(reward_error: Any, discount: Any, true_discount: Any, r_max: float = 1.0) -> Floats:
+def value_loss_bound(reward_error: Any, discount: Numbers, true_discount: Numbers, r_max: float = 1.0) -> Floats:
     """Theorem 4.6: the value loss from planning at `discount` with a reward that is off by `reward_error`."""
     return discount_gap(discount, true_discount, r_max) + 2 * np.asarray(reward_error) / (1 - np.asarray(discount))
 
 
-def reward_error_bound(expert: Any, estimate: Any, true_discount: float, r_max: float = 1.0) -> Floats:
+def reward_error_bound(expert: ByPair, estimate: Any, true_discount: float, r_max: float = 1.0) -> Floats:
     """Theorem 4.4: how far, at each pair, the nearest reward that is feasible for `estimate` can be."""
     return r_max / (1 - true_discount) * ((np.asarray(expert) == 0) & (np.asarray(estimate) > 0))
 
 
-def seen_probability(n_states: int, samples: Any) -> Floats:
+def seen_probability(n_states: int, samples: Numbers) -> Floats:
     """Section 4.4: the chance that `samples` uniform draws include a given state."""
     return np.asarray(1 - (1 - 1 / n_states) ** np.asarray(samples, float))
 
 
 def sample_bound(
-    discount: Any,
+    discount: Numbers,
     true_discount: float,
     *,
-    samples: Any,
+    samples: Numbers,
     n_states: int,
     log_policies: Any,
     delta: float = 0.1,
@@ -63,7 +63,7 @@ def sample_bound(
     return 2 * threshold / (1 - np.asarray(discount)), gap
 
 
-def best_discount(discounts: Any, true_discount: float, **problem: Any) -> float:
+def best_discount(discounts: Numbers, true_discount: float, **problem: Any) -> float:
     """The discount, among those given, that minimises `sample_bound`, whose keywords it takes."""
     return float(np.asarray(discounts)[np.argmin(sum(sample_bound(discounts, true_discount, **problem)))])
 

@@ -23,7 +23,7 @@ from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, Timescale
 from jaxirl.runtime.programs import Indices, Job, Keep, Outputs
-from jaxirl.shapes import Floats, flip
+from jaxirl.shapes import ByFeature, Cell, Floats, Numbers, flip
 
 METHODS: dict[str, Method] = {method.name: method for method in (LP.paper(), LP(), MaxEnt.paper(), MaxEnt(), Cloning())}
 
@@ -54,17 +54,17 @@ class FitKernel:
     def on_host(self) -> bool | None:
         return self.method.value.on_host or None
 
-    def problem(self, shared: Any, cell: Any) -> Problem:
+    def problem(self, shared: Any, cell: Cell) -> Problem:
         dynamics, features = shared
         prior = Penalty(*cell["prior"]) if "prior" in cell else None
         given = None if features is None else features.T, prior, cell.get("initial"), cell.get("start")
         return Problem(dynamics, flip(cell["counts"]), self.timescale.of(cell), *given)
 
-    def __call__(self, shared: Any, cell: Any) -> Outputs:
+    def __call__(self, shared: Any, cell: Cell) -> Outputs:
         return outputs.fit_outputs(self.method.value, self.problem(shared, cell))
 
 
-def candidates(batch: Batch, method: Method, discount: Any, horizon: Any, prior: Any) -> Settings:
+def candidates(batch: Batch, method: Method, discount: Numbers, horizon: Numbers, prior: Any) -> Settings:
     """The discount of every cell, and its horizon and prior if it has them."""
     settings = batches.timescales(batch, discount, horizon)
     require(prior is None or method.takes_prior, f"{method.name} takes no prior")
@@ -158,7 +158,7 @@ class Case:
 
     @classmethod
     def listed(
-        cls, models: Sequence[Any], logs: Sequence[Any], method: Method, features: Any, discount: Any
+        cls, models: Sequence[Any], logs: Sequence[Any], method: Method, features: ByFeature, discount: Numbers
     ) -> list[Self]:
         require(features is None or method.uses_features, f"{method.name} takes no features")
         myopic = (discount is not None and not np.any(discount)) or not method.uses_model

@@ -30,7 +30,7 @@ from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, Timescale
 from jaxirl.runtime.options import Options, Runtime
 from jaxirl.runtime.programs import Indices, Job, Outputs
 from jaxirl.runtime.running import run
-from jaxirl.shapes import Floats, HostArray, flip
+from jaxirl.shapes import ByFeature, Floats, HostArray, Numbers, flip
 
 LIKELIHOOD, MATCHED = "log-likelihood", "decisions matched"
 _SAME_SCORE = 1.92  # a likelihood-ratio test at 5% cannot tell smaller differences apart either
@@ -41,9 +41,9 @@ def cross_validate(
     demos: Any,
     method: Method | str | None = None,
     *,
-    features: Any = None,
-    discount: Any = None,
-    horizon: Any = None,
+    features: ByFeature = None,
+    discount: Numbers = None,
+    horizon: Numbers = None,
     prior: Any = None,
     folds: int | None = None,
     bootstrap: int = 0,

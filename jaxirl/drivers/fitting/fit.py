@@ -25,7 +25,7 @@ from jaxirl.planning.timescale import LOOKAHEAD
 from jaxirl.runtime.options import Options, Runtime
 from jaxirl.runtime.programs import Indices, Job, Outputs, joined
 from jaxirl.runtime.running import run
-from jaxirl.shapes import Floats
+from jaxirl.shapes import ByFeature, Cell, Floats, Numbers
 
 # Standard errors need a matrix with a row and a column for each weight.
 MAX_ERROR_WEIGHTS = 1_024
@@ -37,9 +37,9 @@ def fit(
     demos: Any,
     method: Method | str | None = None,
     *,
-    features: Any = None,
-    discount: Any = None,
-    horizon: Any = None,
+    features: ByFeature = None,
+    discount: Numbers = None,
+    horizon: Numbers = None,
     prior: Any = None,
     initial: Any = None,
     standard_errors: bool | None = None,
@@ -179,7 +179,7 @@ def _error_bytes(case: Case, kernel: FitKernel, cells: int, asked: bool | None) 
 
 @dataclass(frozen=True)
 class _Uncertainty(FitKernel):
-    def __call__(self, shared: Any, cell: Any) -> Outputs:
+    def __call__(self, shared: Any, cell: Cell) -> Outputs:
         method, problem = self.method.value, self.problem(shared, cell)
         return extra_outputs(method, problem, method.uncertainty(problem, cell["extras"]))
 

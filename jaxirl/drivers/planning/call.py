@@ -21,7 +21,7 @@ from jaxirl.planning.timescale import DEADLINE, Timescale
 from jaxirl.runtime.options import Options, Runtime
 from jaxirl.runtime.programs import Indices, Job, Outputs, joined
 from jaxirl.runtime.running import run
-from jaxirl.shapes import HostArray
+from jaxirl.shapes import ByPair, ByState, HostArray, Numbers
 
 _NEGLIGIBLE = 0.01  # of the weight that the discount leaves past a time limit
 
@@ -87,7 +87,7 @@ class Call:
         values = item.values[(slice(None),) * item.dims.index("environment") + (at,)] if own else item.values
         return values.swapaxes(-1, -2) if len(item.cell_shape) > 1 else values[..., None]
 
-    def add_reward(self, reward: Any, order: str | None, final_value: Any) -> None:
+    def add_reward(self, reward: ByPair, order: str | None, final_value: ByState) -> None:
         if reward is None:
             require(order is None, "reward_order describes the reward argument; an MDP takes its own")
             tables = self._own("reward")
@@ -109,7 +109,7 @@ class Call:
             if finals[at] is None and mdp.dynamics.ended is not None:
                 refuse_dropped(mdp.dynamics, self.matcher.labels["state"], self._in_environment("reward", at))
 
-    def _one_each(self, reward: Any) -> bool:
+    def _one_each(self, reward: ByPair) -> bool:
         """Whether this is a list with a reward for each environment, as opposed to the rows of one reward."""
         if not (self.listed and isinstance(reward, list | tuple) and len(reward) == len(self.mdps)):
             return False
@@ -127,11 +127,11 @@ class Call:
         matcher.dynamics = Dynamics(matcher.dynamics.storage, (), terminal, allowed.T)
         return matcher
 
-    def add_start(self, start: Any) -> None:
+    def add_start(self, start: ByState) -> None:
         tables = self._own("start") if start is None else [self.matcher.by_state("start", start)]
         self._add("start", [table._replace(values=distribution("start", table.values)) for table in tables])
 
-    def add_policy(self, policy: Any, discount: Any, horizon: Any) -> None:
+    def add_policy(self, policy: ByPair, discount: Numbers, horizon: Numbers) -> None:
         self._add("policy", [arranged_policy(self._strictest(), policy)])
         self.add_timescales(discount, horizon)
         for at, mdp in enumerate(self.mdps):
@@ -154,7 +154,7 @@ class Call:
             always = (rewards == -np.inf).reshape(-1, *rewards.shape[-2:]).all(0)  # otherwise a cell is not-finite
             require(not (taken * always).any(), "the policy takes an action that is not allowed: its reward is -inf")
 
-    def add_timescales(self, discount: Any, horizon: Any) -> None:
+    def add_timescales(self, discount: Numbers, horizon: Numbers) -> None:
         limits = [mdp.horizon for mdp in self.mdps]
         unasked = horizon is None
         if discount is None and unasked and any(limits):

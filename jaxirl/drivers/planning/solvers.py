@@ -19,16 +19,17 @@ from jaxirl.planning import backups, evaluation, finite, optimal, soft, solving
 from jaxirl.planning.timescale import Timescale
 from jaxirl.runtime.options import Options
 from jaxirl.runtime.programs import Outputs
+from jaxirl.shapes import ByPair, ByState, Cell, Numbers
 
 
 def solve(
     dynamics: Any,
-    reward: Any = None,
+    reward: ByPair = None,
     *,
-    discount: Any = None,
-    horizon: Any = None,
-    temperature: Any = None,
-    final_value: Any = None,
+    discount: Numbers = None,
+    horizon: Numbers = None,
+    temperature: Numbers = None,
+    final_value: ByState = None,
     reward_order: str | None = None,
     method: str = "auto",
     tolerance: float = backups.TOLERANCE,
@@ -77,12 +78,12 @@ def solve(
 
 def evaluate(
     dynamics: Any,
-    policy: Any,
-    reward: Any = None,
+    policy: ByPair,
+    reward: ByPair = None,
     *,
-    discount: Any = None,
-    horizon: Any = None,
-    final_value: Any = None,
+    discount: Numbers = None,
+    horizon: Numbers = None,
+    final_value: ByState = None,
     reward_order: str | None = None,
     **options: Unpack[Options],
 ) -> xr.Dataset:
@@ -95,11 +96,11 @@ def evaluate(
 
 def occupancy(
     dynamics: Any,
-    policy: Any,
-    start: Any = None,
+    policy: ByPair,
+    start: ByState = None,
     *,
-    discount: Any = None,
-    horizon: Any = None,
+    discount: Numbers = None,
+    horizon: Numbers = None,
     by_step: bool = False,
     **options: Unpack[Options],
 ) -> xr.DataArray:
@@ -117,7 +118,7 @@ def occupancy(
     return result.set_coords(["converged", "status"])["visits"].assign_attrs(result.attrs)
 
 
-def _task(dynamics: Dynamics, cell: Any, timescale: Timescale) -> solving.Task:
+def _task(dynamics: Dynamics, cell: Cell, timescale: Timescale) -> solving.Task:
     return solving.Task(dynamics, cell["reward"], timescale.of(cell), cell.get("final_value"))
 
 
@@ -130,7 +131,7 @@ class _Solve:
     method: str
     timescale: Timescale
 
-    def __call__(self, shared: Any, cell: Any) -> Outputs:
+    def __call__(self, shared: Any, cell: Cell) -> Outputs:
         (dynamics, tolerance, limit), steps = shared, self.timescale.steps
         stop = {"method": self.method, "tolerance": tolerance, "max_iterations": limit}
         plan = solving.best_plan(_task(dynamics, cell, self.timescale), cell.get("temperature"), **stop)
@@ -146,7 +147,7 @@ def _finite_status(values: Array) -> Array:
 class _Evaluate:
     timescale: Timescale
 
-    def __call__(self, shared: Any, cell: Any) -> Outputs:
+    def __call__(self, shared: Any, cell: Cell) -> Outputs:
         dynamics, policy, discount = shared[0], cell["policy"], cell["discount"]
         task = _task(dynamics, cell, self.timescale)
         value = solving.policy_values(task, policy)
@@ -162,7 +163,7 @@ class _Occupancy:
     timescale: Timescale
     by_step: bool
 
-    def __call__(self, shared: Any, cell: Any) -> Outputs:
+    def __call__(self, shared: Any, cell: Cell) -> Outputs:
         problem = dynamics, _, start = shared[0], cell["policy"], cell["start"]
         name = _key("visits", self.by_step, "action", "state")
         if self.timescale.steps:

@@ -26,7 +26,7 @@ from jaxirl.numerics.status import Status, first_status, usable
 from jaxirl.planning import finite, optimal, solving
 from jaxirl.planning.timescale import Timescale
 from jaxirl.runtime.programs import Indices, Job, Outputs
-from jaxirl.shapes import Floats
+from jaxirl.shapes import ByPair, Cell, Floats
 
 TRAIN_SHARE = 0.8
 # The published code backs up a reward earned on arrival 25 times, and once more to act.
@@ -72,7 +72,7 @@ class Expert(NamedTuple):
 
 
 @jax.jit(static_argnames="finite_horizon")
-def _plans(dynamics: Dynamics, reward: Any, final: Any, finite_horizon: bool) -> tuple[Any, Any, Any]:
+def _plans(dynamics: Dynamics, reward: ByPair, final: Any, finite_horizon: bool) -> tuple[Any, Any, Any]:
     earned = solving.Task(dynamics, reward, Timescale(TRUE_DISCOUNT), final).earned()
     plan = optimal.optimal_plan(dynamics, earned, TRUE_DISCOUNT)
     policy = (
@@ -121,7 +121,7 @@ def _errors(dynamics: Dynamics, policy: Array, status: Array, truth: dict[str, A
 class SweepKernel(FitKernel):
     tables: bool = False  # whether the host wants the reward and the policy
 
-    def __call__(self, dynamics: Dynamics, cell: Any) -> Outputs:
+    def __call__(self, dynamics: Dynamics, cell: Cell) -> Outputs:
         fit = by_name(super().__call__((dynamics, cell["features"]), cell))
         truth = {name: cell[name] for name in ("validating", "held_out", "expert", "reward", "value")}
         outputs = _errors(dynamics, fit["policy"], fit["status"], truth)

@@ -30,6 +30,7 @@ from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, LOOKAHEAD
 from jaxirl.runtime.options import Options, Runtime
 from jaxirl.runtime.programs import Job, call_width, joined, run_chunk
 from jaxirl.runtime.running import Store, run
+from jaxirl.shapes import Numbers
 
 COVERAGES = tuple(step / 10 for step in range(1, 11))
 WALK_COVERAGES = (*COVERAGES[1:], 1.2, 1.4, 1.6, 1.8, 2.0)
@@ -51,9 +52,9 @@ def sweep(
     *,
     environments: int | None = None,
     seed: Any = 0,
-    coverage: Any = None,
-    discount: Any = None,
-    horizon: Any = None,
+    coverage: Numbers = None,
+    discount: Numbers = None,
+    horizon: Numbers = None,
     prior: Any = None,
     size: int | None = None,
     validate: bool = True,
@@ -196,7 +197,14 @@ def _methods(method: Any) -> dict[str, Method]:
 
 
 def _grid(
-    method: Method, environments: int, seed: Any, coverage: Any, discount: Any, horizon: Any, prior: Any, validate: bool
+    method: Method,
+    environments: int,
+    seed: Any,
+    coverage: Numbers,
+    discount: Numbers,
+    horizon: Numbers,
+    prior: Any,
+    validate: bool,
 ) -> tuple[Batch, dict[str, Batched]]:
     kinds = set(method.timescales) - {DEADLINE}
     require(kinds, "a sweep compares stationary policies, so it cannot use deadline=True")
