@@ -258,7 +258,7 @@ class Demonstrations:
         place, pairs = pd.factorize(pair)
         row, successor, probs = mdp.dynamics.entries(*np.divmod(pairs, n_states))
         possible = (row.astype(np.int64) * n_states + successor)[probs > 0]
-        if (forbidden := (following >= 0) & ~np.isin(place * n_states + following, possible)).any():
+        if (forbidden := (following >= 0) & ~pd.Index(place * n_states + following).isin(possible)).any():
             cause = "the model forbids the step from state {state} to {next} by action {action}"
             self.refuse(forbidden[inverse], cause, False)
         goes_on = np.bincount(row, probs * ~mdp.dynamics.terminal[successor], len(pairs))[place]
