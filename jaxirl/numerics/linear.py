@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxirl.numerics.loops import iterate, select
+from jaxirl.numerics.loops import iterate, repeat, select
 from jaxirl.shapes import Scalar
 
 Operator = Callable[[Array], Array]
@@ -75,7 +75,7 @@ def bicgstab(apply: Operator, rhs: Array, goal: Array) -> Array:
         return _Krylov(x, residual, direction, rho, matmul(residual, residual))
 
     start = _Krylov(jnp.zeros_like(rhs), rhs, rhs, matmul(shadow, rhs), matmul(rhs, rhs))
-    return scale * iterate(step, start, lambda state: ~(state.size > goal**2), KRYLOV_STEPS)[0].x
+    return scale * iterate(step, start, lambda state: ~(state.size > goal**2), KRYLOV_STEPS, stride=8)[0].x
 
 
 def fixed_point(
@@ -105,7 +105,7 @@ def fixed_point(
         x, residual = select(after < before, trial, (x, residual))
         helped = (after < before / 2) | (after <= target(x)) | near_rounding(x, residual)
         sweeps = jnp.where(helped, 0, 4 * KRYLOV_STEPS)
-        return *measured(lax.fori_loop(0, sweeps, lambda _, x: rhs + apply(x), x)), before
+        return *measured(repeat(lambda x: rhs + apply(x), x, sweeps, KRYLOV_STEPS)), before
 
     def done(state: tuple[Array, Array, Array]) -> Array:
         x, residual, before = state

@@ -17,15 +17,38 @@ State = TypeVar("State")
 UNROLL_LIMIT = 32
 
 
+# A GPU copies the test of a loop of unknown length to the host at every turn. This is part of `jit`'s cache key.
+sparing_tests = jax.make_user_context(None)
+
+
+def _spares_tests() -> bool:
+    return bool(jax.default_backend() != "cpu" if sparing_tests.value is None else sparing_tests.value)
+
+
 def iterate(
-    step: Callable[[State], State], state: State, until: Callable[[State], Array], limit: Scalar
+    step: Callable[[State], State], state: State, until: Callable[[State], Array], limit: Scalar, stride: int = 1
 ) -> tuple[State, Array]:
-    """Apply `step` until `until` holds or `limit` steps are spent. Returns the state and the count."""
-    return lax.while_loop(
-        lambda carry: ~until(carry[0]) & (carry[1] < limit),
-        lambda carry: (step(carry[0]), carry[1] + 1),
-        (state, jnp.int32(0)),
-    )
+    """Apply `step` until `until` holds or `limit` steps are spent. Returns the state and the count.
+
+    A GPU tests for the end every `stride` steps, and discards those that it took past it. That suits a step with no
+    loop of its own.
+    """
+
+    def going(carry: tuple[State, Array]) -> Array:
+        return ~until(carry[0]) & (carry[1] < limit)
+
+    def once(carry: tuple[State, Array]) -> tuple[State, Array]:
+        return step(carry[0]), carry[1] + 1
+
+    def several(carry: tuple[State, Array]) -> tuple[State, Array]:
+        return lax.fori_loop(0, stride, lambda _, carry: select(going(carry), once(carry), carry), carry)
+
+    return lax.while_loop(going, several if stride > 1 and _spares_tests() else once, (state, jnp.int32(0)))
+
+
+def repeat(step: Callable[[State], State], state: State, count: Scalar, stride: int = 16) -> State:
+    """Apply `step` a traced number of times."""
+    return iterate(step, state, lambda _: jnp.array(False), count, stride)[0]
 
 
 def select(condition: Array, chosen: State, otherwise: State) -> State:

@@ -13,6 +13,8 @@ from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.loops import argmax_rows, iterate, max_rows
 from jaxirl.shapes import Scalar
 
+_STRIDE = 8
+
 
 def _chance(dynamics: Dynamics, states: Array) -> Array:
     return dynamics.expect(states.astype(jnp.result_type(float)))
@@ -43,7 +45,7 @@ def can_reach(dynamics: Dynamics, usable: Any, targets: Array, needed: Scalar = 
         wider = state[0] | max_rows(usable & leads_to(dynamics, state[0]))
         return wider, (wider != state[0]).any()
 
-    return iterate(widen, (targets, jnp.asarray(needed)), lambda state: ~state[1], dynamics.n_states)[0][0]
+    return iterate(widen, (targets, jnp.asarray(needed)), lambda state: ~state[1], dynamics.n_states, _STRIDE)[0][0]
 
 
 def can_end(dynamics: Dynamics, usable: Any, needed: Scalar = True) -> Array:
@@ -58,7 +60,7 @@ def free_actions(dynamics: Dynamics, reward: Array, needed: Array) -> Array:
         fewer = costless & ~leads_to(dynamics, ~max_rows(state[0]))
         return fewer, (fewer != state[0]).any()
 
-    return iterate(narrow, (costless, needed), lambda state: ~state[1], dynamics.n_states + 1)[0][0]
+    return iterate(narrow, (costless, needed), lambda state: ~state[1], dynamics.n_states + 1, _STRIDE)[0][0]
 
 
 def way_out(dynamics: Dynamics, stops: Array, needed: Array) -> tuple[Array, Array]:
@@ -74,7 +76,7 @@ def way_out(dynamics: Dynamics, stops: Array, needed: Array) -> tuple[Array, Arr
         return jnp.where(new, argmax_rows(progress), action), reached | new, new.any()
 
     first = (argmax_rows(dynamics.restrict(jnp.zeros_like(ending))), stops, needed)
-    return iterate(widen, first, lambda state: ~state[2], dynamics.n_states)[0][:2]
+    return iterate(widen, first, lambda state: ~state[2], dynamics.n_states, _STRIDE)[0][:2]
 
 
 def progressing(dynamics: Dynamics, tied: Array, waiting: Array, needed: Array) -> Array:
@@ -94,4 +96,4 @@ def progressing(dynamics: Dynamics, tied: Array, waiting: Array, needed: Array) 
         return jnp.where(new, jnp.where(some, onward, waiting), kept), settled | new, new.any()
 
     first = (tied, jnp.zeros(dynamics.n_states, bool), needed)
-    return iterate(settle, first, lambda state: ~state[2], dynamics.n_states)[0][0]
+    return iterate(settle, first, lambda state: ~state[2], dynamics.n_states, _STRIDE)[0][0]

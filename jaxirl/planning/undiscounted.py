@@ -66,7 +66,7 @@ def undiscounted_plan(
 
     def one_round(state: _Round) -> _Round:
         value = chain_values(_chain(dynamics, state.action), _taken(reward, state.action), 1.0, state.value)
-        action = iterate(improve, state._replace(value=value), lambda state: ~state.changed, _BACKUPS)[0].action
+        action = iterate(improve, state._replace(value=value), lambda state: ~state.changed, _BACKUPS, 8)[0].action
         chain = _chain(dynamics, action)
         trapped = ~reaching.can_end(chain, True, (action != state.action).any()) & (action != state.action).any()
         # A loop with no positive reward can look better only by rounding.
