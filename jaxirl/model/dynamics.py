@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,12 @@ from scipy import sparse
 
 from jaxirl.errors import finite_array, require
 from jaxirl.limits import require_memory
-from jaxirl.model import packing, validation
+from jaxirl.model import layouts, packing, validation
 from jaxirl.model.storage import Dense, Overflow, Spread, Storage, Table
 from jaxirl.shapes import Floats, HostArray, Mask, Slots, Transitions
+
+_D = TypeVar("_D", bound="Dynamics")
+_LARGE_ENTRIES = 1 << 22
 
 
 @register_dataclass
@@ -153,16 +156,22 @@ class Dynamics:
         sizes = {(each.n_states, each.n_actions, each.n_steps) for each in members}
         require(len(sizes) == 1, "stack needs dynamics with the same numbers of states, actions and steps")
 
-        def layout(each: Self) -> Any:
-            return str(jax.tree.structure(each)), tuple(np.shape(leaf) for leaf in jax.tree.leaves(each))
+        return replace(
+            jax.tree.map(lambda *leaves: np.stack(leaves), *one_layout(members)), member=np.arange(len(members))
+        )
 
-        alike = [replace(each, ended=each.terminal, permitted=each.allowed.T, can_end=True) for each in members]
-        if len(set(map(layout, alike))) > 1:
-            width = max(np.diff(each._pattern()[0].indptr).max(initial=1) for each in alike)
-            alike = [each._repacked(*each._pattern(), width=int(width)) for each in alike]
-        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *alike)
-        unused = {name: None for name in ("ended", "permitted") if all(getattr(each, name) is None for each in members)}
-        return replace(stacked, **unused, can_end=any(each.can_end for each in members), member=np.arange(len(members)))
+    @cached_property
+    def layout(self) -> layouts.Layout:
+        return layouts.Layout.of(self.storage, self.extras)
+
+    @cached_property
+    def rounded(self) -> Self:
+        """These small dynamics in one of a few layouts, with copies of the last state to fill it."""
+        plain = self
+        if self.extras:
+            pattern, data = self._pattern()
+            plain = self._repacked(pattern, data, width=int(np.diff(pattern.indptr).max(initial=1)))
+        return _conformed([plain], plain.layout.rounded())[0]
 
     def _pattern(self, rows: Any = slice(None), states: Any = slice(None)) -> tuple[sparse.csr_array, Any]:
         steps = range(self.n_steps or 1)
@@ -323,3 +332,45 @@ class Dynamics:
     def live(self, value: Array) -> Array:
         """Put zero at terminal states."""
         return value if self.ended is None else jnp.where(self.ended, 0, value)
+
+
+def _conformed(members: Sequence[_D], layout: layouts.Layout) -> list[_D]:
+    """In one layout, and each with every kind of mask that any has."""
+
+    def masks(each: Dynamics) -> tuple[bool, ...]:
+        return each.ended is not None, each.permitted is not None, each.can_end
+
+    wanted = ended, permitted, can_end = tuple(map(any, zip(*map(masks, members), strict=True)))
+
+    def moved(each: _D) -> _D:
+        return type(each)(
+            *layouts.conformed(each.storage, each.extras, layout),
+            layouts.with_copies(each.terminal, layout.shape[-1]) if ended else None,
+            layouts.with_copies(each.allowed.T, layout.shape[-1]) if permitted else None,
+            can_end,
+        )
+
+    return [each if each.layout == layout and masks(each) == wanted else moved(each) for each in members]
+
+
+def _common(kinds: Sequence[layouts.Layout]) -> layouts.Layout:
+    return kinds[0] if len(kinds) == 1 else layouts.common(kinds)
+
+
+def one_layout(members: Sequence[_D]) -> list[_D]:
+    """The same dynamics, which have the same numbers of states, actions and steps, in arrays of the same shapes."""
+    distinct = list(dict.fromkeys(members))
+    layout = _common(list(dict.fromkeys(each.layout for each in distinct)))
+    moved = dict(zip(distinct, _conformed(distinct, layout), strict=True))
+    return [moved[each] for each in members]
+
+
+def alike(members: Sequence[Dynamics]) -> Sequence[Dynamics]:
+    """`one_layout`, unless their sizes differ or the copies would cost more than compiling for each."""
+    own = [each.layout for each in dict.fromkeys(members)]
+    kinds = list(dict.fromkeys(own))
+    if len(own) == 1 or len({(*kind.shape[:-2], kind.shape[-1]) for kind in kinds}) > 1:
+        return members
+    entries = _common(kinds).entries
+    growth = sum(entries - 2 * layout.entries for layout in own) if len(kinds) > 1 else 0
+    return members if len(kinds) > 1 and max(entries, growth) > _LARGE_ENTRIES else one_layout(members)

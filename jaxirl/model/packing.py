@@ -1,6 +1,8 @@
 """Choose the cheapest storage for a transition matrix, and fill it."""
 
+import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,12 +23,13 @@ BLOCK_ENTRIES = 1 << 20  # bounds the temporary arrays, whatever the size of the
 Ints = HostArray
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float64) -> HostArray:
+def aligned_empty(shape: tuple[int, ...], dtype: Any = np.float64, allocate: Any = np.empty) -> HostArray:
     """JAX shares a host array with the CPU device, with no copy, only if it is 64-byte aligned."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    first = -raw.ctypes.data % 64
-    return raw[first : first + size].view(dtype).reshape(shape)
+    raw = allocate(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.__array_interface__["data"][0] % 64)
+
+
+aligned_zeros = partial(aligned_empty, allocate=np.zeros)
 
 
 class _Block(NamedTuple):
