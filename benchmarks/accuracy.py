@@ -10,6 +10,8 @@ import jaxirl as ji
 from benchmarks.processes import Row
 from jaxirl import baseline
 from jaxirl.drivers.sweeping import cells as sweep_cells
+from jaxirl.drivers.sweeping.experts import Task, experts
+from jaxirl.drivers.sweeping.measures import TRUE_DISCOUNT
 
 SEED = 1
 
@@ -23,15 +25,15 @@ def estimator() -> Iterator[Row]:
     theirs = grid[["error_count", "value_loss"]].mean("environment").min("discount").mean("coverage")
     ours = []
     for name in ji.envs.TASKS:
-        task, cells = sweep_cells.Task(name), []
+        task, cells = Task(name), []
         for environment in range(environments):
             mdp = task.mdp(task.key(SEED, environment))
-            walker, expert, *_ = sweep_cells.expert(mdp)
+            walker, expert, *_ = experts([mdp])[0]
             for coverage in coverages:
                 demos = sweep_cells.demonstrations(walker, SEED, environment, coverage)[0]
                 best = ji.cross_validate(mdp.dynamics, demos, features=mdp.features)
                 policy = baseline.greedy(best["policy"].values, 1e-10)
-                loss = baseline.value_loss(mdp.dynamics.to_sparse(), policy, mdp.reward, sweep_cells.TRUE_DISCOUNT)
+                loss = baseline.value_loss(mdp.dynamics.to_sparse(), policy, mdp.reward, TRUE_DISCOUNT)
                 cells.append((baseline.wrong_states(policy, expert.T), loss, float(best["best_discount"])))
         ours.append(np.mean(cells, axis=0))
         for at, variable in enumerate(("error_count", "value_loss")):

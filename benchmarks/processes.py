@@ -12,7 +12,7 @@ Row = tuple[str, float, str]
 
 def command(folder: str, line: str) -> float:
     """The seconds that a jaxirl command takes. Its compilation cache lives in `folder`."""
-    began, env = time.perf_counter(), os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
+    began, env = time.perf_counter(), os.environ | {"JAXIRL_CACHE": f"{folder}/cache"}
     subprocess.run(
         [sys.executable, "-m", "jaxirl", *line.split()], cwd=folder, env=env, check=True, capture_output=True
     )

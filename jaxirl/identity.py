@@ -7,6 +7,7 @@ import re
 import site
 import sys
 import sysconfig
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -20,6 +21,7 @@ import jaxirl
 _T = TypeVar("_T")
 _PACKAGE = Path(jaxirl.__file__).parent
 _INSTALLED = (str(_PACKAGE), sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+_IMPORTED = time.time()
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 
@@ -32,6 +34,32 @@ def _source_digest() -> str:
 def code_version() -> str:
     """The version number alone would not tell two checkouts apart."""
     return f"{jaxirl.__version__} ({_source_digest()})"
+
+
+def code_is_as_shipped() -> bool:
+    """False once a file is edited under a running process, or a function patched: `code_version` then misleads."""
+    modules = [module for name, module in sys.modules.copy().items() if name.startswith("jaxirl.")]
+    members = [member for module in modules for member in list(vars(module).values())]
+    classes = [member for member in members if isinstance(member, type) and member.__module__.startswith("jaxirl.")]
+    members += [member for owner in classes for member in vars(owner).values()]
+    patched = any(isinstance(member, FunctionType) and _is_users(member) for member in members)
+    return not patched and all(path.stat().st_mtime <= _IMPORTED for path in _PACKAGE.rglob("*.py"))
+
+
+def built_in_text(value: Any) -> str | None:
+    """All of a value as text, if it is made of nothing but plain values and jaxirl's own classes and functions."""
+    if type(value) in _PLAIN or isinstance(value, np.number):
+        return repr(value)
+    if isinstance(value, ByValue):
+        return built_in_text(value.value)
+    named = value if isinstance(value, FunctionType) else type(value)
+    name = f"{named.__module__}.{named.__qualname__}"
+    if not name.startswith("jaxirl.") or "<" in name:  # a local function has captured who knows what
+        return None
+    if value is not named and not dataclasses.is_dataclass(value):
+        return None
+    parts = [built_in_text(part) for part in vars(value).values()]
+    return None if None in parts else f"{name}{parts}"
 
 
 def fingerprint(*parts: Any) -> str:
@@ -50,7 +78,7 @@ class ByValue(Generic[_T]):
     key: tuple[type, str] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "key", (type(self.value), fingerprint(self.value)))
+        object.__setattr__(self, "key", (type(self.value), built_in_text(self.value) or fingerprint(self.value)))
 
 
 def description(options: Any) -> str:

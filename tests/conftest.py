@@ -7,7 +7,7 @@ from hypothesis import settings
 
 import jaxirl as ji
 from benchmarks.peers import BUS_LOG, bus_model
-from jaxirl.cli import common, main
+from jaxirl.cli import main
 from jaxirl.experiments.example import example_tables
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=20, database=None)
@@ -19,6 +19,7 @@ def private_cache(tmp_path_factory):
     """Compiling takes most of the time, so this run's processes share their programs, and never the user's own."""
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
+    os.environ["JAXIRL_CACHE"] = str(folder.with_name("stored"))
     for name, value in (("jax_compilation_cache_dir", str(folder)), ("jax_persistent_cache_min_compile_time_secs", 0)):
         os.environ[name.upper()] = str(value)
         jax.config.update(name, value)
@@ -56,7 +57,6 @@ def bus():
 def jaxirl(tmp_path, monkeypatch, capsys):
     """Run a command in this process, and return its exit status or message, and what it printed."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(common, "use_compilation_cache", lambda: None)
 
     def run(line):
         monkeypatch.setattr(sys, "argv", ["jaxirl", *line.split()])

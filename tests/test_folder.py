@@ -167,17 +167,3 @@ def test_a_zeroed_tail_is_never_read_as_a_result(tmp_path):
     edited = xr.load_dataset(path)
     edited.assign(value=2 * edited.value).to_netcdf(tmp_path / "edited.nc", engine="h5netcdf")
     np.testing.assert_allclose(ji.load(tmp_path / "edited.nc").value, 2 * result.value)
-
-
-def test_a_truncated_cache_entry_is_repaired(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
-
-    def run(folder):
-        command = [sys.executable, "-m", "jaxirl", "example", tmp_path / folder]
-        return subprocess.run(command, check=True, capture_output=True, text=True).stderr
-
-    run("first")
-    entry = max(tmp_path.glob("cache/*-cache"), key=lambda path: path.stat().st_size)
-    entry.write_bytes(entry.read_bytes()[:100])
-    assert "cache" not in run("second")
-    assert entry.stat().st_size > 1_000

@@ -35,7 +35,7 @@ def client():
 def programs_held():
     from jaxirl.runtime import programs
 
-    return len(programs._slots)
+    return len(programs._programs)
 
 
 def drivers():
@@ -145,7 +145,7 @@ ji.solve(switch, [0, 1], discount=np.full(50, 0.5), horizon=10**6)
 
 
 def test_old_programs_are_dropped_while_other_threads_run(monkeypatch):
-    monkeypatch.setattr(programs, "_slots", {})
+    monkeypatch.setattr(programs, "_programs", {})
     monkeypatch.setattr(programs, "_MOST_PROGRAMS", 2)
 
     def visits(size):
@@ -153,7 +153,7 @@ def test_old_programs_are_dropped_while_other_threads_run(monkeypatch):
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(visits, range(3, 8))) == pytest.approx([3] * 5)
-    assert len(programs._slots) <= 2
+    assert len(programs._programs) <= 2
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from jaxirl.benchmark.measure import Case, Rival, numpy_rival
 from jaxirl.drivers.fitting import cases
 from jaxirl.drivers.fitting.cases import DISCOUNTS
 from jaxirl.drivers.sweeping import cells as sweep_cells
+from jaxirl.drivers.sweeping.experts import experts
 from jaxirl.inputs.mdp import MDP
 from jaxirl.planning.timescale import Timescale
 from jaxirl.runtime.options import Runtime
@@ -33,7 +34,7 @@ def forms(mdp: MDP) -> list[Any]:
 
 
 def _target(*axes: Sequence[Any]) -> float:
-    return 10 if np.prod([len(axis) for axis in axes]) > 1 else 1
+    return 2 if np.prod([len(axis) for axis in axes]) > 1 else 1
 
 
 def planning(mdps: Sequence[MDP], discounts: Sequence[float], options: Options) -> Case:
@@ -62,19 +63,14 @@ def soft_planning(mdps: Sequence[MDP], discounts: Sequence[float], options: Opti
 
 
 def finite_planning(mdps: Sequence[MDP], discounts: Sequence[float], options: Options) -> Case:
-    def plan(form: Any, mdp: MDP, discount: float) -> Any:
-        value, q = baseline.backward(form, mdp.reward, 20, discount)
-        return value, baseline.greedy(q)
+    def numpy(form: Any) -> Any:
+        passes = (baseline.backward(form, mdp.reward, 20, discount) for mdp in mdps for discount in discounts)
+        plans = [(value, baseline.greedy(q)) for value, q in passes]
+        return [value for value, _ in plans]
 
     return Case(
         lambda: ji.solve(mdps, discount=discounts, horizon=20, **options)["value"].values,
-        [
-            numpy_rival(
-                lambda form: [plan(form, *cell)[0] for cell in product(mdps, discounts)],
-                forms(mdps[0]),
-                _target(mdps, discounts),
-            )
-        ],
+        [numpy_rival(numpy, forms(mdps[0]), _target(mdps, discounts))],
     )
 
 
@@ -86,8 +82,7 @@ def evaluation(mdps: Sequence[MDP], discounts: Sequence[float], options: Options
     policy = _some_policy(mdps[0])
 
     def numpy(form: Any) -> Any:
-        values = [baseline.evaluate(form, policy, mdp.reward, discount) for mdp in mdps for discount in discounts]
-        return values
+        return [baseline.evaluate(form, policy, mdp.reward, discount) for mdp in mdps for discount in discounts]
 
     return Case(
         lambda: ji.evaluate(mdps, policy, discount=discounts, **options)["value"].values,
@@ -147,7 +142,8 @@ def cross_validation(mdp: MDP, options: Options) -> Case:
 
 def sweep_data(task: str, environments: int, coverages: Sequence[float], horizon: int = 0) -> list[tuple[MDP, Any]]:
     """The MDP and the demonstrations of each of a sweep's environments and coverages."""
-    walkers = [sweep_cells.expert(ji.envs.make(task, seed), horizon > 0).walker for seed in range(environments)]
+    mdps = [ji.envs.make(task, seed) for seed in range(environments)]
+    walkers = [expert.walker for expert in experts(mdps, horizon > 0)]
     return [
         (walker.mdp, sweep_cells.demonstrations(walker, 0, at, coverage, horizon)[0])
         for at, walker in enumerate(walkers)
@@ -190,7 +186,7 @@ def paper_maxent_sweep(task: str, horizons: Sequence[int], options: Options) -> 
     method, coverages = ji.MaxEnt.paper(), [0.4, 1.6]
     data = [(*sweep_data(task, 1, [coverage], horizon)[0], horizon) for coverage in coverages for horizon in horizons]
     mdp = data[0][0]
-    expert = sweep_cells.expert(mdp, True).policy.T
+    expert = experts([mdp], True)[0].policy.T
     features = None if cases.kernel_features(mdp, method) is None else mdp.features
 
     def numpy(form: Any) -> Any:

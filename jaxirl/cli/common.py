@@ -8,8 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxirl.cli.compiled import use_compilation_cache
-
 
 def option(text: str, metavar: str | None = None, *names: str) -> Any:
     return typer.Option(*names, help=text, metavar=metavar)
@@ -80,7 +78,6 @@ def runtime_options(
 ) -> Iterator[dict[str, Any]]:
     from jaxirl.errors import InputError
 
-    use_compilation_cache()
     with ExitStack() as stack:
         client = None
         if scheduler:

@@ -110,7 +110,6 @@ def example(folder: Annotated[Path, typer.Argument(help="Where to write the file
     from jaxirl.files.atomic import replacing
     from jaxirl.files.results import write_csv
 
-    common.use_compilation_cache()
     tables = {folder / f"{name}.csv": table for name, table in example_tables().items()}
     for path in tables:
         require(not path.exists(), f"{path} exists already; name another folder")

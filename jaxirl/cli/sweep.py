@@ -155,7 +155,7 @@ def first_environments(grid: Any) -> list[Any]:
     import json
 
     from jaxirl import envs
-    from jaxirl.drivers.sweeping.cells import Task
+    from jaxirl.drivers.sweeping.experts import Task
 
     settings = json.loads(grid.attrs["settings"])
     tasks = [Task(name, (), settings["size"]) for name in settings["task"]]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,13 @@ from jaxirl.inputs.mdp import MDP
 from jaxirl.irl.outputs import parse
 from jaxirl.numerics import status
 from jaxirl.planning.timescale import Timescale
+from jaxirl.runtime.jobs import Indices, Outputs
 from jaxirl.runtime.options import Runtime
-from jaxirl.runtime.programs import Indices, Outputs
 from jaxirl.shapes import ByPair, HostArray, Numbers, flip
 
 MAX_HORIZON = 1_000_000
 MAX_CELLS = 10**9
+_KEPT_LABEL_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -98,10 +100,10 @@ class Batch:
             if core[-2:] == ("action", "state"):
                 core, values = (*core[:-2], "state", "action"), flip(values)
             if name == "status":
-                variables["converged"] = xr.Variable(dims, np.asarray(status.usable(values)))
+                variables["converged"] = xr.Variable(dims, np.asarray(status.usable(values)), fastpath=True)
                 variables[name] = xr.Variable(dims, status.labels(values), fastpath=True)  # or pandas inspects each
             else:
-                variables[name] = xr.Variable(dims + core, values)
+                variables[name] = xr.Variable(dims + core, values, fastpath=True)
         return variables
 
 
@@ -181,7 +183,28 @@ def dataset(
     labels = {"state": mdp.states, "action": mdp.actions} if mdp else {}
     coords = {name: values for name, values in labels.items() if name in used} | dict(coords)
     device = "dask" if runtime.client else runtime.devices()[0].device_kind
-    return xr.Dataset(variables, coords, provenance(kind, settings | {"precision": runtime.precision}, device))
+    result = _assembled(variables, coords)
+    result.attrs = provenance(kind, settings | {"precision": runtime.precision}, device)
+    return result
+
+
+def _assembled(variables: dict[str, Any], coords: dict[str, Any]) -> xr.Dataset:
+    """Building a Dataset takes longer than solving a small problem. Filling one of the same form does not."""
+    if any(isinstance(x, tuple) or x.nbytes > _KEPT_LABEL_BYTES or x.dtype == object for x in coords.values()):
+        return xr.Dataset(variables, coords)
+    forms = tuple((name, variable.dims, variable.shape) for name, variable in variables.items())
+    labels = tuple((name, x.dtype, x.tobytes()) if x.ndim else (name, None, None) for name, x in coords.items())
+    result = _blank(forms, labels).copy(data=variables)
+    for name, value in coords.items():
+        if not value.ndim:
+            result.variables[name].data = value
+    return result
+
+
+@lru_cache(maxsize=32)
+def _blank(forms: tuple[Any, ...], labels: tuple[Any, ...]) -> xr.Dataset:
+    variables = {name: (dims, np.broadcast_to(0, shape)) for name, dims, shape in forms}
+    return xr.Dataset(variables, {name: 0 if raw is None else np.frombuffer(raw, dtype) for name, dtype, raw in labels})
 
 
 def scalar_coords(settings: Mapping[str, Batched]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import xarray as xr
 
 from jaxirl import envs, theory
 from jaxirl.drivers.fitting.cases import METHODS
-from jaxirl.drivers.sweeping.cells import TRUE_DISCOUNT
+from jaxirl.drivers.sweeping.measures import TRUE_DISCOUNT
 from jaxirl.drivers.sweeping.results import one_method, timescale
 from jaxirl.experiments import published
 from jaxirl.inputs.mdp import MDP

@@ -101,8 +101,7 @@ class Rounds:
     strategy: ByValue[Strategy]
 
     def __call__(self, shared: Any, cell: Cell) -> dict[str, Any]:
-        (layout, settings), strategy = shared, self.strategy.value
-        dynamics = layout.with_table(cell["probs"])
+        (dynamics, settings), strategy = shared, self.strategy.value
         reward, start, horizon = cell["true_reward"], cell["start"], len(cell["true_reward"])
         episodes, delta = settings["episodes"], settings["delta"]
         expert_key, key = jax.random.split(jax.random.key(cell["seed"], impl="threefry2x32"))
@@ -133,7 +132,9 @@ class Rounds:
             stop = (regret < settings["threshold"]) | (accuracy <= settings["epsilon"])
             return (knowledge, curves.at[played].set(jnp.stack([regret, accuracy, proposal.gap])), played + 1, stop)
 
-        knowledge = Knowledge(layout.with_table(cell["counts"]), cell["visits"], cell["expert"], start, cell["reward"])
+        knowledge = Knowledge(
+            dynamics.with_table(cell["counts"]), cell["visits"], cell["expert"], start, cell["reward"]
+        )
         first = (knowledge, jnp.full((ROUNDS, 3), jnp.nan, start.dtype), jnp.int32(0), jnp.array(False))
         limit = jnp.minimum(ROUNDS, settings["rounds"] - cell["rounds"])
         (knowledge, curves, played, stopped), _ = iterate(play, first, lambda state: state[3], limit)

@@ -7,9 +7,12 @@ from pathlib import Path
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a draft beside `path`, which takes its place only once it is safely on disk."""
-    draft = path.with_name(f".{path.name}.partial")
+def replacing(path: Path, writer: str = "") -> Iterator[Path]:
+    """Yield a draft beside `path`, which takes its place only once it is safely on disk.
+
+    Where no lock keeps other writers away, each names itself.
+    """
+    draft = path.with_name(f".{path.name}{writer}.partial")
     try:
         yield draft
         with draft.open("rb+") as stream:

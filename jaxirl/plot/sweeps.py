@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jaxirl.drivers.sweeping.cells import TRUE_DISCOUNT, expert
+from jaxirl.drivers.sweeping.experts import experts
+from jaxirl.drivers.sweeping.measures import TRUE_DISCOUNT
 from jaxirl.drivers.sweeping.results import one_method, timescale
 from jaxirl.errors import require
 from jaxirl.inputs.mdp import MDP
@@ -79,7 +80,7 @@ def error_curves(grid: xr.Dataset, variable: str = "error_count") -> Figure:
 def _maps(axes: Any, mdp: MDP, finite_horizon: bool) -> None:
     require(mdp.grid is not None and mdp.reward is not None, "maps need an MDP with a grid and a reward")
     assert mdp.grid is not None
-    walker, _, value, _ = expert(mdp, finite_horizon)
+    walker, _, value, _ = experts([mdp], finite_horizon)[0]
     reward = mdp.reward if mdp.reward.ndim == 1 else mdp.reward.max(1)
     for axis, values, title in zip(
         axes, (value, reward, reward), ("true value", "true reward", "expert policy"), strict=True

@@ -1,15 +1,18 @@
 """Which cells run together next, and the outputs so far."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxirl.limits import require_memory
+from jaxirl.runtime.executors import Executor
+from jaxirl.runtime.jobs import Indices, Job, Outputs
 from jaxirl.runtime.options import Runtime
-from jaxirl.runtime.programs import Indices, Job, Outputs, call_width
 
 CHUNK_SECONDS = 2.0  # the most work that an interruption costs a thread
 _CHUNK_BYTES = 1 << 21  # outputs this small are still in cache when they are gathered
+_WINDOW_CHUNKS = 8
 
 
 class Planner:
@@ -22,9 +25,10 @@ class Planner:
         self.sizes = [job.first_chunk for job in jobs]
 
     def left(self) -> int:
-        return sum(int(np.count_nonzero(~done)) for done in self.done)
+        return sum(len(done) - int(np.count_nonzero(done)) for done in self.done)
 
     def add(self, number: int, indices: Indices, outputs: Outputs) -> None:
+        """The one copy that outputs take on the way from a program to the result."""
         kept, size = self.outputs[number], self.jobs[number].size
         if not kept:
             require_memory("the result", sum(x[:1].nbytes for x in outputs.values()) * size)
@@ -36,22 +40,32 @@ class Planner:
     def timed(self, number: int, cells: int, seconds: float) -> None:
         self.sizes[number] = max(1, int(cells * min(16, CHUNK_SECONDS / max(seconds, 1e-9))))
 
-    def chunks(self, count_lanes: Callable[[], int]) -> Iterator[tuple[int, Indices]]:
-        runtime, left, total = self.runtime, self.left(), self.left()
-        device = runtime.devices()[0] if runtime.client is None else None
-        vectorised = device is not None and runtime.vectorised(device)
+    def chunks(self, executor: Executor) -> Iterator[tuple[int, Indices]]:
+        runtime, left = self.runtime, self.left()
+        total = left
         for number, job in enumerate(self.jobs):
             waiting = np.flatnonzero(~self.done[number])
-            if job.cost and (vectorised or runtime.batching == "vmap"):  # the slow wait for the slow
-                waiting = waiting[np.argsort(job.cost(waiting), kind="stable")]
+            if len(waiting) and (chunking := executor.chunking(number)):
+                apart: Any = [] if chunking.spans_environments else np.flatnonzero(np.diff(job.owners(waiting))) + 1
+                for run in np.split(waiting, apart):
+                    yield from ((number, indices) for indices in _by_cost(job, run, chunking.width))
+                continue
             while len(waiting):
                 # Chunks shrink towards the end, so that the lanes finish together.
-                lanes = count_lanes()
-                share = left if lanes == 1 else -(-max(left, total // 4) // (2 * lanes))
-                size = call_width(job, runtime, device) if vectorised else min(self.sizes[number], share)
-                if not (vectorised or self.stored or runtime.client):
+                lanes = len(executor.lanes())
+                size = min(self.sizes[number], left if lanes == 1 else -(-max(left, total // 4) // (2 * lanes)))
+                if not (self.stored or runtime.client):
                     size = min(size, 1 + _CHUNK_BYTES // job.io_bytes)
                 size = min(size, runtime.chunk_size or size)
                 indices, waiting = waiting[:size], waiting[size:]
                 left -= len(indices)
                 yield number, indices
+
+
+def _by_cost(job: Job, waiting: Indices, width: int) -> Iterator[Indices]:
+    """Under `vmap` the quick wait for the slow, so like goes with like; but only nearby, where cells share data."""
+    for first in range(0, len(waiting), _WINDOW_CHUNKS * width):
+        window = waiting[first : first + _WINDOW_CHUNKS * width]
+        if job.cost and len(window) > width:
+            window = window[np.argsort(job.cost(window), kind="stable")]
+        yield from np.split(window, range(width, len(window), width))

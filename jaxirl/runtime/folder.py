@@ -19,7 +19,7 @@ from jaxirl.files import results
 from jaxirl.files.atomic import replacing
 from jaxirl.files.ownership import RECORD, OwnFiles, file_digest
 from jaxirl.identity import code_version, fingerprint
-from jaxirl.runtime.programs import Indices, Outputs
+from jaxirl.runtime.jobs import Indices, Outputs
 
 RESULTS = "results.nc"
 FIGURES = "figures"

@@ -73,10 +73,9 @@ class Runtime:
         return (self.batching or ("map" if device.platform == "cpu" else "vmap")) == "vmap"
 
     def lanes(self) -> list[Any]:
-        """A device for each thread."""
+        """A device for each thread. Under `vmap`, one thread builds a chunk while the other's has the device."""
         devices = self.devices()
         if devices[0].platform != "cpu":
-            return devices
-        # Batched LAPACK calls from two threads can deadlock XLA's thread pool.
-        threads = 1 if self.vectorised(devices[0]) else self.workers or cores()
-        return [devices[lane % len(devices)] for lane in range(threads)]
+            return devices * 2
+        threads = self.workers or cores()
+        return devices[:1] * min(threads, 2) if self.vectorised(devices[0]) else (devices * threads)[:threads]

@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, Protocol
 
+import numpy as np
+
+from jaxirl.runtime.calls import Caller
 from jaxirl.runtime.chunks import Planner
-from jaxirl.runtime.executors import Cluster, Executor, Threads
+from jaxirl.runtime.executors import executor_for
+from jaxirl.runtime.jobs import Indices, Job, Outputs, Part, joined
 from jaxirl.runtime.options import Runtime
-from jaxirl.runtime.programs import Indices, Job, Outputs
 
 
 class Store(Protocol):
@@ -24,28 +27,37 @@ def run(jobs: Sequence[Job], runtime: Runtime, store: Store | None = None) -> li
             planner.add(number, *chunk)
     with ExitStack() as stack:
         left = planner.left()
-        executor: Executor = Cluster(jobs, runtime) if runtime.client else Threads(jobs, runtime, left, stack)
+        executor = executor_for(jobs, runtime, left, stack)
         advance = progress_bar(runtime, sum(job.size for job in jobs), left, stack)
-        pending = planner.chunks(lambda: len(executor.lanes()))
-        finished: queue.SimpleQueue[tuple[int, Indices, Any]] = queue.SimpleQueue()
+        pending = planner.chunks(executor)
+        finished: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         running: dict[Any, Any] = {}  # each busy lane's future
         stack.callback(lambda: [future.cancel() for future in running.values()])
 
         def hand_out() -> None:
-            for lane, chunk in zip([lane for lane in executor.lanes() if lane not in running], pending, strict=False):
-                running[lane] = executor.submit(*chunk, lane)
-                running[lane].add_done_callback(lambda _, tag=(*chunk, lane): finished.put(tag))
+            idle = [lane for lane in executor.lanes() if lane not in running]
+            for lane, (number, indices) in zip(idle, pending, strict=False):
+                running[lane] = executor.submit(number, lane, Caller.__call__, indices)
+                running[lane].add_done_callback(lambda _, tag=(number, lane): finished.put(tag))
+
+        def gather(number: int, parts: list[Part]) -> None:
+            if store:
+                indices, outputs = zip(*parts, strict=True)
+                store.save(number, np.concatenate(indices), joined(outputs))
+            for part in parts:
+                planner.add(number, *part)
+                advance(len(part[0]))
+            parts.clear()  # large outputs go before the next are made
 
         hand_out()
         while running:
-            number, indices, lane = finished.get()
-            outputs, seconds = running.pop(lane).result()
-            planner.timed(number, len(indices), seconds)
+            number, lane = finished.get()
+            parts, seconds = running.pop(lane).result()
+            planner.timed(number, sum(len(indices) for indices, _ in parts), seconds)
+            if running:  # else this thread may be the one that computes, and a checkpoint should not wait for that
+                hand_out()
+            gather(number, parts)
             hand_out()
-            if store:
-                store.save(number, indices, outputs)
-            planner.add(number, indices, outputs)
-            advance(len(indices))
     return planner.outputs
 
 

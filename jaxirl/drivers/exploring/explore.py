@@ -11,17 +11,18 @@ from numpy.typing import NDArray
 from jaxirl import envs
 from jaxirl.drivers import batches
 from jaxirl.drivers.batches import Batch
-from jaxirl.drivers.gathering import as_model
+from jaxirl.drivers.gathering import as_model, as_models
 from jaxirl.errors import require, require_choice, require_count
 from jaxirl.exploration.simulation import ROUNDS, Rounds
 from jaxirl.exploration.strategies import Strategy, as_strategy, name_of
 from jaxirl.identity import ByValue
-from jaxirl.inputs.mdp import MDP
+from jaxirl.inputs.mdp import MDP, in_one_order
 from jaxirl.inputs.rewards import BY_STEP, arranged_reward
 from jaxirl.limits import require_memory
+from jaxirl.model.dynamics import one_layout
 from jaxirl.numerics.status import Status
+from jaxirl.runtime.jobs import Indices, Job
 from jaxirl.runtime.options import Options, Runtime
-from jaxirl.runtime.programs import Indices, Job
 from jaxirl.runtime.running import progress_bar, run
 from jaxirl.shapes import HostArray
 from jaxirl.theory.bounds import require_delta
@@ -49,7 +50,8 @@ def explore(
     """Explore, and after each round report the normalised `regret` and the `accuracy` bound.
 
     Args:
-        env: an environment's name, drawn anew for each seed, or an `MDP` with a reward and a start.
+        env: an environment's name, drawn anew for each seed, or an `MDP` with a reward and a start. A list of
+            MDPs becomes the `environment` dimension.
         strategy: a strategy or its name.
         max_samples: the budget. A round counts as `episodes_per_round * horizon` samples.
         seeds: how many, or a list.
@@ -67,29 +69,31 @@ def explore(
     require(stop in (None, "regret"), f"stop must be 'regret' or None, not {stop!r}; epsilon stops by the paper's rule")
     require(0 <= expert_error < 1, f"expert_error must be at least 0 and below 1, not {expert_error}")
     require(threshold > 0 and (epsilon is None or epsilon > 0), "threshold and epsilon must be positive")
-    labels = _seeds(seeds)
-    first = _environment(env, int(labels[0]), horizon)
-    layout, steps = first.dynamics.regular, first.horizon or 0
+    labels, batch, listed = _seeds(seeds), Batch(), isinstance(env, list | tuple)
+    if listed:
+        batch.add_axis("environment", len(env))
+    batch.add_axis("seed", len(labels), labels)
+    given = [_environment(each, int(labels[0]), horizon) for each in (as_models(env) if listed else [env])]
+    first, *_ = given = in_one_order(given)
+    require(len({mdp.horizon for mdp in given}) == 1, "the environments differ in horizon; give one for all")
+    require(len({mdp.dynamics.n_steps for mdp in given}) == 1, "the environments' dynamics cover different steps")
+    layout = max((mdp.dynamics.regular for mdp in given), key=lambda each: each.table.shape[-2])
+    steps = first.horizon or 0
     per_round = episodes_per_round * steps
     rounds = max_samples // per_round
     require(rounds, f"max_samples is {max_samples:,}, less than the {per_round:,} samples of one round")
     count_bytes = 8 * steps * int(np.prod(layout.table.shape[-3:]))
-    require_memory(
-        f"exploring {len(labels):,} seeds for {rounds:,} rounds", len(labels) * (4 * count_bytes + 64 * rounds)
-    )
-    mdps = (
-        [_environment(env, seed, horizon) for seed in labels.tolist()]
-        if isinstance(env, str)
-        else [first] * len(labels)
-    )
+    runs = batch.size
+    require_memory(f"exploring {runs:,} seeds for {rounds:,} rounds", runs * (4 * count_bytes + 64 * rounds))
+    mdps = [_environment(env, seed, horizon) for seed in labels.tolist()] if isinstance(env, str) else given
+    dynamics = one_layout([mdp.dynamics.regular for mdp in mdps])
+    owner = np.arange(runs) // (runs // len(mdps))
 
     table = (steps, layout.n_actions, layout.n_states)
-    state: dict[str, HostArray] = {
-        name: np.zeros((len(labels), *table)) for name in ("visits", "expert", "reward", "policy")
-    }
-    state |= {"counts": np.zeros((len(labels), steps, *layout.table.shape[-3:]))}
-    state |= {"rounds": np.zeros(len(labels), np.int32), "stopped": np.zeros(len(labels), bool)}
-    curves = np.full((len(labels), -(-rounds // ROUNDS) * ROUNDS, 3), np.nan)
+    state: dict[str, HostArray] = {name: np.zeros((runs, *table)) for name in ("visits", "expert", "reward", "policy")}
+    state |= {"counts": np.zeros((runs, steps, *dynamics[0].table.shape[-3:]))}
+    state |= {"rounds": np.zeros(runs, np.int32), "stopped": np.zeros(runs, bool)}
+    curves = np.full((runs, -(-rounds // ROUNDS) * ROUNDS, 3), np.nan)
     settings = {
         "episodes": np.int32(episodes_per_round),
         "rounds": np.int32(rounds),
@@ -100,28 +104,30 @@ def explore(
         "expert_error": np.float64(expert_error),
     }
 
+    kernel, shared = Rounds(ByValue(chosen)), [(each, settings) for each in dynamics]
+
     def job(active: Indices) -> Job:
         def cells(indices: Indices) -> Any:
             at = active[indices]
-            truths = [_truth(mdps[index], table) for index in at]
+            truths = [_truth(mdps[number], table) for number in owner[at]]
             stacked = {name: np.stack([truth[name] for truth in truths]) for name in truths[0]}
-            return stacked | {name: state[name][at] for name in _CARRIED} | {"seed": labels[at].astype(np.uint32)}
+            seed = labels[at % len(labels)].astype(np.uint32)
+            return stacked | {name: state[name][at] for name in _CARRIED} | {"seed": seed}
 
-        job = Job(Rounds(ByValue(chosen)), (layout, settings), len(active), cells, 4 * count_bytes, 12 * count_bytes)
-        return replace(job, first_chunk=1 + 2**20 // count_bytes // 4)
+        job = Job(kernel, shared, len(active), cells, 4 * count_bytes, 12 * count_bytes, like_size=runs)
+        return replace(job, first_chunk=1 + 2**20 // count_bytes // 4, environment=owner[active].take)
 
     with ExitStack() as stack:
-        advance = progress_bar(runtime, len(labels) * rounds, len(labels) * rounds, stack, "round")
+        advance = progress_bar(runtime, runs * rounds, runs * rounds, stack, "round")
         for played in range(0, rounds, ROUNDS):
             if len(active := np.flatnonzero(~state["stopped"])):
                 (outputs,) = run([job(active)], replace(runtime, progress=False))
                 curves[active, played : played + ROUNDS] = outputs.pop("curves")
                 for name, values in outputs.items():
                     state[name][active] = values
-            advance(len(labels) * min(ROUNDS, rounds - played))
+            advance(runs * min(ROUNDS, rounds - played))
 
-    batch, samples = Batch(), per_round * np.arange(1, rounds + 1)
-    batch.add_axis("seed", len(labels), labels)
+    samples = per_round * np.arange(1, rounds + 1)
     regret, accuracy, gap = np.moveaxis(curves[:, :rounds], -1, 0)
     reached = (regret < threshold).any(1)
     succeeded = state["stopped"] if epsilon else reached
@@ -205,7 +211,6 @@ def _with_final_values(mdp: MDP, horizon: int) -> MDP:
 def _truth(mdp: MDP, table: tuple[int, int, int]) -> dict[str, Any]:
     reward = mdp.reward[: table[0]].swapaxes(1, 2) if mdp.reward.ndim == 3 else mdp.reward.T
     return {
-        "probs": mdp.dynamics.regular.table,
         "true_reward": np.broadcast_to(reward, table),
         "start": mdp.start,
     }

@@ -20,9 +20,9 @@ from jaxirl.irl.maxent import MaxEnt
 from jaxirl.irl.method import Method, Problem
 from jaxirl.irl.priors import Penalty, Prior
 from jaxirl.limits import require_memory
-from jaxirl.model.dynamics import Dynamics
+from jaxirl.model.dynamics import Dynamics, alike
 from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, Timescale
-from jaxirl.runtime.programs import Indices, Job, Keep, Outputs
+from jaxirl.runtime.jobs import Indices, Job, Keep, Outputs
 from jaxirl.shapes import ByFeature, Cell, Floats, Numbers, flip
 
 METHODS: dict[str, Method] = {method.name: method for method in (LP.paper(), LP(), MaxEnt.paper(), MaxEnt(), Cloning())}
@@ -163,33 +163,36 @@ class Case:
         require(features is None or method.uses_features, f"{method.name} takes no features")
         myopic = (discount is not None and not np.any(discount)) or not method.uses_model
         pairs = with_logs(models, logs, features, myopic)
-        return [cls(mdp, demos, method, kernel_features(mdp, method), models[0] is None) for mdp, demos in pairs]
+        laid = {id(mdp): kernel_features(mdp, method) for mdp in dict.fromkeys(mdp for mdp, _ in pairs)}
+        if len({each is None for each in laid.values()}) > 1:  # only some are one-hot
+            laid = {id(mdp): np.ascontiguousarray(mdp.features.T) for mdp, _ in pairs}
+        return [cls(mdp, demos, method, laid[id(mdp)], models[0] is None) for mdp, demos in pairs]
 
     @property
     def n_weights(self) -> int:
         return count_weights(self.method, self.mdp.dynamics, self.features)
 
-    def job(
-        self,
-        size: int,
-        cells: Callable[[Indices], Any],
-        kernel: FitKernel,
-        keep: Keep,
-        dynamics: Dynamics | None = None,
-    ) -> Job:
-        """Fits whose inputs, `counts` among them, come from `cells`. Such jobs share one compiled program."""
-        prepared = self.method.prepare(dynamics or self.mdp.dynamics)
-        io_bytes = 2 * cells(np.zeros(1, np.int64))["counts"].nbytes + 24 * prepared.n_states * prepared.n_actions
-        work_bytes = self.method.cell_bytes(prepared, self.n_weights, kernel.timescale.steps)
-        return Job(kernel, (prepared, self.features), size, cells, io_bytes, work_bytes, keep=keep)
+
+def fit_job(listed: Sequence[Case], size: int, cells: Callable[[Indices], Any], kernel: FitKernel, keep: Keep) -> Job:
+    """Fits whose inputs, `counts` among them, come from `cells`. Each case has an equal run of them."""
+    method = listed[0].method
+    prepared = alike([method.prepare(case.mdp.dynamics) for case in listed])
+    largest = max(prepared, key=lambda dynamics: dynamics.layout.entries)
+    io_bytes = 2 * cells(np.zeros(1, np.int64))["counts"].nbytes + 24 * largest.n_states * largest.n_actions
+    work_bytes = method.cell_bytes(largest, listed[0].n_weights, kernel.timescale.steps)
+    shared = [(dynamics, case.features) for dynamics, case in zip(prepared, listed, strict=True)]
+    return Job(kernel, shared, size, cells, io_bytes, work_bytes, keep=keep)
 
 
-def with_counts(batch: Batch, settings: Settings, counts: dict[int | None, Floats]) -> Callable[[Indices], Any]:
-    """The cells of a batch, each with the counts for its horizon. They hold no rows, so they travel light."""
+def with_counts(
+    batch: Batch, settings: Settings, counts: Sequence[dict[int | None, Floats]]
+) -> Callable[[Indices], Any]:
+    """The cells of a batch, with the counts of their environment and horizon. They hold no rows, so travel light."""
 
     def cells(indices: Indices) -> Any:
         taken = batch.take(settings, indices)
-        return taken | {"counts": np.stack([counts[horizon] for horizon in horizons_of(taken)])}
+        places = zip((indices // (batch.size // len(counts))).tolist(), horizons_of(taken), strict=True)
+        return taken | {"counts": np.array([counts[at][horizon] for at, horizon in places])}
 
     return cells
 

@@ -20,15 +20,16 @@ from jaxirl.drivers.gathering import as_demonstrations
 from jaxirl.errors import InputError, require, require_count
 from jaxirl.files.results import to_json
 from jaxirl.inputs.estimation import estimate_dynamics
+from jaxirl.inputs.mdp import MDP
 from jaxirl.irl.cloning import Cloning
 from jaxirl.irl.method import Method
 from jaxirl.irl.outputs import by_name
-from jaxirl.model.dynamics import Dynamics
+from jaxirl.model.dynamics import Dynamics, alike
 from jaxirl.numerics import status
 from jaxirl.numerics.status import Status
 from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, Timescale
+from jaxirl.runtime.jobs import Indices, Job, Outputs
 from jaxirl.runtime.options import Options, Runtime
-from jaxirl.runtime.programs import Indices, Job, Outputs
 from jaxirl.runtime.running import run
 from jaxirl.shapes import ByFeature, Floats, HostArray, Numbers, flip
 
@@ -110,7 +111,7 @@ def cross_validate(
 def _models(case: Case, split: Split) -> list[Dynamics]:
     """The dynamics that each fold trains with. Estimated ones never see the fold's own rows."""
     if case.estimated:
-        return estimate_dynamics(case.demos, case.mdp.dynamics.allowed, split.training())
+        return list(alike(estimate_dynamics(case.demos, case.mdp.dynamics.allowed, split.training())))
     return [case.mdp.dynamics] * split.n_folds
 
 
@@ -161,10 +162,11 @@ def _held_out(
     ]
 
     def candidates(fold: int, dynamics: Dynamics) -> Job:
+        trained = replace(case, mdp=MDP(dynamics, states=case.mdp.states)) if case.estimated else case
         if case.estimated and kernel.timescale.undiscounted:
-            cases.fit_kernel(case.method, replace(case.mdp, dynamics=dynamics), settings)
+            cases.fit_kernel(case.method, trained.mdp, settings)
         counts = {horizon: tally(split.fold != fold) for horizon, tally in tallies.items()}
-        return case.job(batch.size, cases.with_counts(batch, settings, counts), kernel, scorers[fold], dynamics)
+        return cases.fit_job([trained], batch.size, cases.with_counts(batch, settings, [counts]), kernel, scorers[fold])
 
     cloning = replace(case, method=Cloning(), features=None)
     plain = cases.fit_kernel(cloning.method, case.mdp, {"discount": Batched((), np.zeros(()))})
@@ -172,7 +174,9 @@ def _held_out(
     def baselines(fold: int) -> Job:
         """Cloning on the training rows; and on none, which is the uniform policy."""
         counts = (np.outer([1.0, 0.0], split.fold != fold) @ tested[0]).reshape(2, 1, len(demos.actions), -1)
-        return cloning.job(2, lambda at: {"discount": 0.0 * at, "counts": counts[at]}, plain, scorers[fold])
+        return cases.fit_job(
+            [cloning], 2, lambda at: {"discount": 0.0 * at, "counts": counts[at]}, plain, scorers[fold]
+        )
 
     jobs = [candidates(fold, dynamics) for fold, dynamics in enumerate(_models(case, split))]
     parts = run(jobs + [baselines(fold) for fold in range(split.n_folds)], runtime)
@@ -230,7 +234,7 @@ def _bootstrap(
         counts = [tallies[horizon](weights[at]) for at, horizon in zip(indices, cases.horizons_of(taken), strict=True)]
         return taken | {"counts": np.stack(counts)}
 
-    job = case.job(replicates, cells, kernel, cases.keeping(lambda name: name in (*names, "status")))
+    job = cases.fit_job([case], replicates, cells, kernel, cases.keeping(lambda name: name in (*names, "status")))
     outputs = by_name(run([job], runtime)[0])
     # A replicate whose likelihood has no maximum belongs in the tail, and so is kept.
     kept = status.usable(outputs["status"]) | (outputs["status"] == Status.UNBOUNDED)

@@ -22,8 +22,8 @@ from jaxirl.inputs.occupancy import Occupancy
 from jaxirl.irl.method import Method
 from jaxirl.irl.outputs import by_name, extra_outputs
 from jaxirl.planning.timescale import LOOKAHEAD
+from jaxirl.runtime.jobs import Indices, Job, Outputs
 from jaxirl.runtime.options import Options, Runtime
-from jaxirl.runtime.programs import Indices, Job, Outputs, joined
 from jaxirl.runtime.running import run
 from jaxirl.shapes import ByFeature, Cell, Floats, Numbers
 
@@ -102,17 +102,22 @@ def _initial(batch: Batch, case: Case, initial: Any) -> Batched:
     return batched
 
 
-def _cells(case: Case, kernel: FitKernel, batch: Batch, settings: Settings) -> Any:
-    if not isinstance(case.demos, Occupancy):
-        each = cases.by_horizon(kernel, settings).items()
-        return cases.with_counts(batch, settings, {at: cases.count(case.demos, case.method, t) for at, t in each})
-    require(case.method.takes_occupancy, f"{case.method.name} needs a log, not an occupancy measure")
+def _cells(listed: Sequence[Case], kernel: FitKernel, batch: Batch, settings: Settings) -> Any:
+    method, timescales = listed[0].method, cases.by_horizon(kernel, settings)
+    measures = [isinstance(case.demos, Occupancy) for case in listed]
+    if not any(measures):
+        counts = [{at: cases.count(case.demos, method, t) for at, t in timescales.items()} for case in listed]
+        return cases.with_counts(batch, settings, counts)
+    require(all(measures), "give logs or occupancy measures, not some of each")
+    require(method.takes_occupancy, f"{method.name} needs a log, not an occupancy measure")
     require(kernel.timescale.kind != LOOKAHEAD, "an occupancy measure over a horizon needs deadline=True")
-    visits, start = case.demos.on(case.mdp)
-    if not case.mdp.dynamics.can_end:
-        _check_total(visits.sum() / start.sum(), batch.take(settings, np.arange(batch.size)))
-    counts = dict.fromkeys(cases.by_horizon(kernel, settings), visits.T[None])
-    return cases.with_counts(batch, settings | {"start": Batched((), start)}, counts)
+    visits, starts = zip(*(case.demos.on(case.mdp) for case in listed), strict=True)
+    for at, indices in enumerate(np.split(np.arange(batch.size), len(listed))):
+        if not listed[at].mdp.dynamics.can_end:
+            _check_total(visits[at].sum() / starts[at].sum(), batch.take(settings, indices))
+    start = Batched(("environment",), np.array(starts)) if len(listed) > 1 else Batched((), starts[0])
+    counts = [dict.fromkeys(timescales, table.T[None]) for table in visits]
+    return cases.with_counts(batch, settings | {"start": start}, counts)
 
 
 def _check_total(total: float, cells: dict[str, Any]) -> None:
@@ -131,23 +136,16 @@ def fit_cases(
     listed: Sequence[Case], batch: Batch, settings: Settings, runtime: Runtime, standard_errors: bool | None
 ) -> xr.Dataset:
     """One case for each environment, which is the batch's slowest axis."""
-    first, each = listed[0], batch.size // len(listed)
+    first = listed[0]
     method, mdp = first.method, first.mdp
-    kernel, *_ = [cases.fit_kernel(method, case.mdp, settings) for case in listed]
+    kernel, *_ = [cases.fit_kernel(method, each, settings) for each in dict.fromkeys(case.mdp for case in listed)]
     error_bytes = _error_bytes(first, kernel, batch.size, standard_errors)
     keep = cases.keeping(lambda name: name != "log_policy" and (error_bytes or name[0] != "_"))
-
-    def job(at: int, case: Case) -> Job:
-        cells = _cells(case, kernel, batch, settings)
-        return case.job(each, lambda indices: cells(indices + at * each), kernel, keep)
-
-    jobs = [job(at, case) for at, case in enumerate(listed)]
-    parts = run(jobs, runtime)
+    job = cases.fit_job(listed, batch.size, _cells(listed, kernel, batch, settings), kernel, keep)
+    (outputs,) = run([job], runtime)
     if error_bytes:
-        follow_ups = [_uncertainty_job(*pair, error_bytes, batch.size == 1) for pair in zip(jobs, parts, strict=True)]
-        parts = [part | more for part, more in zip(parts, run(follow_ups, runtime), strict=True)]
-    outputs = joined(parts)
-    hidden = by_name({key: outputs.pop(key) for key in list(outputs) if key[0] == "_"})
+        outputs |= run([_uncertainty_job(job, _pop_hidden(outputs), error_bytes, batch.size == 1)], runtime)[0]
+    hidden = _pop_hidden(outputs)
     variables = batch.variables(outputs)
     if "_fisher" in hidden:
         directions = unidentified(hidden["_fisher"][0], hidden["_units"][0])
@@ -168,6 +166,10 @@ def fit_cases(
     return result
 
 
+def _pop_hidden(outputs: Outputs) -> Outputs:
+    return by_name({key: outputs.pop(key) for key in list(outputs) if key[0] == "_"})
+
+
 def _error_bytes(case: Case, kernel: FitKernel, cells: int, asked: bool | None) -> int:
     """The memory for one cell's standard errors, or 0 if they are not to be computed."""
     needed = case.method.error_bytes(case.mdp.dynamics, case.n_weights, kernel.timescale.steps)
@@ -184,9 +186,8 @@ class _Uncertainty(FitKernel):
         return extra_outputs(method, problem, method.uncertainty(problem, cell["extras"]))
 
 
-def _uncertainty_job(fits: Job, outputs: Outputs, work_bytes: int, with_hidden: bool) -> Job:
+def _uncertainty_job(fits: Job, extras: Outputs, work_bytes: int, with_hidden: bool) -> Job:
     """A second program, so that cross-validation and the bootstrap reuse the first."""
-    extras = by_name({key: outputs.pop(key) for key in list(outputs) if key[0] == "_"})
     kernel: Any = fits.kernel
 
     def cells(indices: Indices) -> Any:

@@ -3,12 +3,13 @@
 import math
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from jaxirl.drivers import batches
+from jaxirl.drivers import batches, padding
 from jaxirl.drivers.batches import Batch, Batched
 from jaxirl.drivers.gathering import as_models
 from jaxirl.errors import distribution, require
@@ -18,8 +19,8 @@ from jaxirl.inputs.rewards import arranged_reward, depends_on_arrival, refuse_dr
 from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.planning.timescale import DEADLINE, Timescale
+from jaxirl.runtime.jobs import Indices, Job, Outputs
 from jaxirl.runtime.options import Options, Runtime
-from jaxirl.runtime.programs import Indices, Job, Outputs, joined
 from jaxirl.runtime.running import run
 from jaxirl.shapes import ByPair, ByState, HostArray, Numbers
 
@@ -193,28 +194,30 @@ class Call:
                 require(covered >= (steps or 0), f"the {name} covers {covered} steps, not {steps}")
 
     def run(self, kernel: Any, *settings: Any, keeps_policy: bool = False) -> Outputs:
-        """One job for each distinct dynamics."""
         first, batch, inputs = self.mdps[0].dynamics, self.batch, self.inputs
         table_bytes = 8 * first.n_states * (first.n_actions + 1) * (self.timescale.steps or 1)
         require_memory(
             "the result", batch.size * (table_bytes if keeps_policy else table_bytes // (self.timescale.steps or 1))
         )
+        dynamics = padding.for_batch([mdp.dynamics for mdp in self.mdps], batch.size * (self.timescale.steps or 20))
+        n_states = dynamics[0].n_states
+        inputs = {
+            name: Batched(item.dims, padding.padded(item.values, n_states, zeros=name == "start"))
+            if item.cell_shape
+            else item
+            for name, item in inputs.items()
+        }
+        table_bytes = table_bytes // first.n_states * n_states
         io_bytes = table_bytes + sum(8 * math.prod(item.cell_shape) for item in inputs.values())
-        work_bytes = first.nbytes // first.n_actions + 6 * table_bytes
+        work_bytes = dynamics[0].nbytes // first.n_actions + 6 * table_bytes
 
-        def job(dynamics: Dynamics, offset: int, size: int) -> Job:
-            def cells(indices: Indices) -> Any:
-                return batch.take(inputs, indices + offset)
+        def cost(indices: Indices) -> Any:
+            return batch.take({"discount": inputs["discount"]}, indices)["discount"]
 
-            def cost(indices: Indices) -> Any:
-                return batch.take({"discount": inputs["discount"]}, indices + offset)["discount"]
-
-            return Job(kernel, (dynamics, *settings), size, cells, io_bytes, work_bytes, cost, 1 + 2**22 // io_bytes)
-
-        if len(self.distinct) == 1:
-            return run([job(first, 0, batch.size)], self.runtime)[0]
-        each = batch.size // len(self.mdps)  # environment is the slowest axis
-        return joined(run([job(mdp.dynamics, at * each, each) for at, mdp in enumerate(self.mdps)], self.runtime))
+        shared, cells = [(each, *settings) for each in dynamics], partial(batch.take, inputs)
+        keep = partial(padding.trimmed, first.n_states)
+        job = Job(kernel, shared, batch.size, cells, io_bytes, work_bytes, cost, 1 + 2**22 // io_bytes, keep)
+        return run([job], self.runtime)[0]
 
     def dataset(self, kind: str, outputs: Outputs, settings: dict[str, Any]) -> xr.Dataset:
         coords = self.batch.coords | batches.scalar_coords(self.inputs)

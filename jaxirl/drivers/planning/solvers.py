@@ -17,8 +17,8 @@ from jaxirl.numerics.loops import sum_rows
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups, evaluation, finite, optimal, soft, solving
 from jaxirl.planning.timescale import Timescale
+from jaxirl.runtime.jobs import Outputs
 from jaxirl.runtime.options import Options
-from jaxirl.runtime.programs import Outputs
 from jaxirl.shapes import ByPair, ByState, Cell, Numbers
 
 

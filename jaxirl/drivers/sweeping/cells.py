@@ -1,8 +1,7 @@
-"""A sweep's cells: their environments, experts and demonstrations, and the kernel that scores a fit."""
+"""A sweep's cells: their demonstrations, and the kernel that scores a fit."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+import threading
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,82 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxirl import envs, metrics
+from jaxirl import metrics
 from jaxirl.drivers.batches import Batch
 from jaxirl.drivers.fitting import cases
 from jaxirl.drivers.fitting.cases import FitKernel, Settings
+from jaxirl.drivers.sweeping.experts import Expert, Task, expert_of
 from jaxirl.drivers.sweeping.measures import TRUE_DISCOUNT, Metric, Outcome
 from jaxirl.envs import Walker
 from jaxirl.errors import require
 from jaxirl.inputs.demonstrations import Demonstrations
-from jaxirl.inputs.mdp import MDP
 from jaxirl.irl.method import Method
 from jaxirl.irl.outputs import by_name, parse
-from jaxirl.model.dynamics import Dynamics
+from jaxirl.model.dynamics import Dynamics, alike
 from jaxirl.numerics.status import Status, first_status, usable
-from jaxirl.planning import finite, optimal, solving
 from jaxirl.planning.timescale import Timescale
-from jaxirl.runtime.programs import Indices, Job, Outputs
-from jaxirl.shapes import ByPair, Cell, Floats
+from jaxirl.runtime.jobs import Indices, Job, Outputs
+from jaxirl.shapes import Cell, Floats
 
 TRAIN_SHARE = 0.8
-# The published code backs up a reward earned on arrival 25 times, and once more to act.
-_EXPERT_STEPS = 27
-_SEED_STRIDE = 1_000_000
 
-
-@dataclass(frozen=True, eq=False)
-class Task:
-    """A family of environments: a built-in one, or the user's own MDPs."""
-
-    name: str
-    mdps: Sequence[MDP] = ()
-    size: int | None = None
-
-    def key(self, seed: int, environment: int) -> int:
-        return environment % len(self.mdps) if self.mdps else seed * _SEED_STRIDE + environment
-
-    def mdp(self, key: int) -> MDP:
-        return self.mdps[key] if self.mdps else envs.make(self.name, key, **({"size": self.size} if self.size else {}))
-
-    @property
-    def shares_dynamics(self) -> bool:
-        """Whether all environments can be cells of one job."""
-        forms = {
-            (
-                id(mdp.dynamics),
-                mdp.reward.shape,
-                np.shape(mdp.features),
-                cases.is_one_hot(mdp),
-                mdp.final_value is None,
-            )
-            for mdp in self.mdps
-        }
-        return len(forms) == 1 if self.mdps else self.name in envs.TASKS
-
-
-class Expert(NamedTuple):
-    walker: Walker
-    policy: Floats  # [A, S]
-    value: Floats  # optimal at the true discount
-    reward: Floats  # [S] or [A, S], with any final values
-
-
-@jax.jit(static_argnames="finite_horizon")
-def _plans(dynamics: Dynamics, reward: ByPair, final: Any, finite_horizon: bool) -> tuple[Any, Any, Any]:
-    earned = solving.Task(dynamics, reward, Timescale(TRUE_DISCOUNT), final).earned()
-    plan = optimal.optimal_plan(dynamics, earned, TRUE_DISCOUNT)
-    policy = (
-        finite.finite_plan(dynamics, reward, _EXPERT_STEPS, final=final).policy[0] if finite_horizon else plan.policy
-    )
-    return policy, plan.value, earned
-
-
-def expert(mdp: MDP, finite_horizon: bool = False) -> Expert:
-    """The paper's expert: greedy at discount 0.99, or after 25 undiscounted backups."""
-    with jax.enable_x64(True):  # whatever the sweep's precision, so that its data stay the same
-        policy, value, reward = map(np.asarray, _plans(mdp.dynamics, mdp.reward.T, mdp.final_value, finite_horizon))
-    return Expert(Walker(mdp, policy.T), policy, value, reward)
+# Lanes that start on the same cells at once would each draw their data, and solve their experts.
+_drawing = threading.RLock()
 
 
 def demonstrations(
@@ -121,7 +65,8 @@ def _errors(dynamics: Dynamics, policy: Array, status: Array, truth: dict[str, A
 class SweepKernel(FitKernel):
     tables: bool = False  # whether the host wants the reward and the policy
 
-    def __call__(self, dynamics: Dynamics, cell: Cell) -> Outputs:
+    def __call__(self, shared: Any, cell: Cell) -> Outputs:
+        (dynamics,) = shared
         fit = by_name(super().__call__((dynamics, cell["features"]), cell))
         truth = {name: cell[name] for name in ("validating", "held_out", "expert", "reward", "value")}
         outputs = _errors(dynamics, fit["policy"], fit["status"], truth)
@@ -140,19 +85,22 @@ class Wanted(NamedTuple):
 
 def sweep_jobs(task: Task, method: Method, wanted: Wanted, batch: Batch, inputs: Settings) -> list[Job]:
     """The jobs whose cells, end to end, are the batch's. Seed and environment are its slowest axes."""
-    groups = 1 if task.shares_dynamics else batch.sizes.get("seed", 1) * batch.sizes["environment"]
+    groups = 1 if task.is_uniform else batch.sizes.get("seed", 1) * batch.sizes["environment"]
     each = batch.size // groups
     return [_job(task, method, wanted, batch, inputs, group * each, each) for group in range(groups)]
 
 
 def _job(task: Task, method: Method, wanted: Wanted, batch: Batch, inputs: Settings, offset: int, size: int) -> Job:
-    corner = batch.take(inputs, np.array([offset]))
-    first = task.mdp(task.key(int(corner["seed"][0]), int(corner["environment"][0])))
+    corner = int(batch.take(inputs, np.array([offset]))["environment"][0])
+    mdps = task.mdps[: batch.sizes["environment"]] or [task.first]
+    mdps = mdps if task.is_uniform else [mdps[corner % len(mdps)]]
+    first = mdps[0]
     require(first.reward is not None and first.reward.ndim < 3, f"task {task.name} needs a stationary true reward")
-    fit = cases.fit_kernel(method, first, inputs)
+    fit, *_ = [cases.fit_kernel(method, mdp, inputs) for mdp in {mdp.dynamics: mdp for mdp in mdps}.values()]
     features, steps = cases.kernel_features(first, method), fit.timescale.steps
     cells = _Cells(task, method, wanted, batch, inputs, offset, fit.timescale)
-    dynamics = method.prepare(first.dynamics)
+    prepared = alike([method.prepare(mdp.dynamics) for mdp in mdps])
+    dynamics = max(prepared, key=lambda each: each.layout.entries)
     tables = 3 + (steps or 1) + 2 * any(wanted)
     io_bytes = 8 * tables * dynamics.n_states * dynamics.n_actions + (0 if features is None else features.nbytes)
     work_bytes = method.cell_bytes(dynamics, cases.count_weights(method, dynamics, features), steps)
@@ -161,13 +109,12 @@ def _job(task: Task, method: Method, wanted: Wanted, batch: Batch, inputs: Setti
         taken = batch.take(inputs, indices + offset)
         return taken.get("horizon", 0) + taken["discount"] + taken["coverage"] / 100
 
-    kernel = SweepKernel(fit.method, fit.timescale, any(wanted))
-    return Job(kernel, dynamics, size, cells, io_bytes, work_bytes, cost, keep=cells.measured if any(wanted) else None)
+    def environment(indices: Indices) -> Indices:
+        return batch.positions(indices + offset)["environment"] % len(mdps)
 
-
-@lru_cache(maxsize=4)
-def _expert(task: Task, key: int, finite_horizon: bool) -> Expert:
-    return expert(task.mdp(key), finite_horizon)
+    kernel, keep = SweepKernel(fit.method, fit.timescale, any(wanted)), cells.measured if any(wanted) else None
+    shared = [(each,) for each in prepared]
+    return Job(kernel, shared, size, cells, io_bytes, work_bytes, cost, keep=keep, environment=environment)
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,6 +128,7 @@ class _Cells:
     inputs: Settings
     offset: int
     timescale: Timescale
+    recent: dict[tuple[Any, ...], Cell] = field(default_factory=dict)  # neighbouring chunks mostly fit the same data
 
     def _places(self, indices: Indices) -> tuple[dict[str, Any], list[tuple[Any, ...]]]:
         taken = self.batch.take(self.inputs, indices + self.offset)
@@ -188,7 +136,7 @@ class _Cells:
         return taken, list(zip(*axes, cases.horizons_of(taken), strict=True))
 
     def _drawn(self, seed: int, environment: int, coverage: float, horizon: int | None) -> tuple[Expert, Any]:
-        expert = _expert(self.task, self.task.key(seed, environment), self.method.on_walks)
+        expert = expert_of(self.task, seed, environment, self.batch.sizes["environment"], self.method.on_walks)
         return expert, demonstrations(
             expert.walker, seed, environment, coverage, horizon if self.method.on_walks else None
         )
@@ -196,9 +144,14 @@ class _Cells:
     def __call__(self, indices: Indices) -> Any:
         taken, places = self._places(indices)
         numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
-        data, at = [self._data(*place) for place in numbers], [numbers[place] for place in places]
-        cells = jax.tree.map(lambda *leaves: np.stack(leaves)[at], *data)
-        cells["counts"] = cells["counts"][np.arange(len(at)), taken["validating"].astype(int)]
+        with _drawing:
+            data = {place: self.recent.get(place) or self._data(*place) for place in numbers}
+            self.recent.clear()
+            self.recent.update(data)
+        at = np.array([numbers[place] for place in places])
+        cells = jax.tree.map(lambda *leaves: np.array(leaves), *data.values())
+        counts = cells.pop("counts")[at, taken["validating"].astype(int)]
+        cells = jax.tree.map(lambda table: table[at], cells) | {"counts": counts}
         return cells | {name: taken[name] for name in ("discount", "horizon", "prior", "validating") if name in taken}
 
     def _data(self, seed: int, environment: int, coverage: float, horizon: int | None) -> dict[str, Any]:
@@ -207,9 +160,9 @@ class _Cells:
             "counts": np.stack(
                 [cases.count(demos, self.method, replace(self.timescale, horizon=horizon)) for demos in fitted]
             ),
-            "held_out": np.bincount(validation.pair, minlength=policy.size).reshape(policy.shape).astype(float),
+            "held_out": np.bincount(validation.pair, minlength=policy.size).reshape(policy.shape).astype(np.int32),
             "features": cases.kernel_features(walker.mdp, self.method),
-            "expert": policy,
+            "expert": policy > 0,
             "reward": reward,
             "value": value,
         }

@@ -12,7 +12,7 @@ from jaxirl.inputs.mdp import MDP
 from jaxirl.irl.outputs import parse
 from jaxirl.numerics import status
 from jaxirl.numerics.status import Status
-from jaxirl.runtime.programs import Outputs
+from jaxirl.runtime.jobs import Outputs
 
 _REPEATS = ("seed", "environment")
 # Where a sweep mixes discounts and horizons, each method sits at the value that switches the other off.

@@ -1,6 +1,5 @@
 """`sweep`: IRL over tasks, methods, environments, amounts of data and discounts or horizons."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +16,8 @@ from jaxirl.drivers.fitting import cases
 from jaxirl.drivers.gathering import as_models
 from jaxirl.drivers.recording import Run, recorded
 from jaxirl.drivers.sweeping import results as sweep_results
-from jaxirl.drivers.sweeping.cells import Task, Wanted, demonstrations, expert, sweep_jobs
+from jaxirl.drivers.sweeping.cells import Wanted, demonstrations, sweep_jobs
+from jaxirl.drivers.sweeping.experts import Task, experts
 from jaxirl.drivers.sweeping.measures import as_metrics
 from jaxirl.errors import require, require_choice, require_count
 from jaxirl.identity import ByValue, description, fingerprint
@@ -27,8 +27,9 @@ from jaxirl.inputs.tables import as_list
 from jaxirl.irl.method import Method
 from jaxirl.limits import require_memory
 from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, LOOKAHEAD
+from jaxirl.runtime.estimates import estimate
+from jaxirl.runtime.jobs import Job, joined
 from jaxirl.runtime.options import Options, Runtime
-from jaxirl.runtime.programs import Job, call_width, joined, run_chunk
 from jaxirl.runtime.running import Store, run
 from jaxirl.shapes import Numbers
 
@@ -114,7 +115,9 @@ def sweep(
     }
     jobs = [job for part in parts.values() for job in part.jobs]
     if dry_run:
-        return _estimate(jobs, runtime, cells // (1 + validate))
+        seconds, memory = estimate(jobs, runtime)
+        memory += psutil.Process().memory_info().rss + cells * _RESULT_BYTES
+        return xr.Dataset({"cells": cells // (1 + validate), "fits": cells, "memory": memory, "seconds": seconds})
 
     listed = {"task": isinstance(task, list | tuple | Mapping), "algorithm": isinstance(method, list | tuple | Mapping)}
     settings = {
@@ -134,7 +137,7 @@ def sweep(
     }
     if any("horizon" in grids[name][1] and not each.on_walks for name, each in methods.items()):
         settings["data across horizons"] = "fixed"
-    labelled = {task.name: task.mdp(task.key(0, 0)) if wanted.tables else None for task in tasks}
+    labelled = {task.name: task.first if wanted.tables else None for task in tasks}
     settings["prior"] = None if prior is None else [str(item) for item in np.atleast_1d(np.asarray(prior, object))]
 
     def compute(store: Store | None) -> xr.Dataset:
@@ -164,7 +167,9 @@ def sweep_cell(
     tasks = _tasks(task, size)
     require(len(tasks) == 1, "give one task")
     mdp = tasks[0].mdp(tasks[0].key(seed, environment))
-    return mdp, demonstrations(expert(mdp, bool(walk)).walker, int(seed), int(environment), float(coverage), walk)[0]
+    return mdp, demonstrations(
+        experts([mdp], bool(walk))[0].walker, int(seed), int(environment), float(coverage), walk
+    )[0]
 
 
 def _tasks(task: Any, size: int | None) -> list[Task]:
@@ -233,33 +238,3 @@ def _grid(
     batch.add_axis("split", 1 + validate)
     inputs["validating"] = Batched(("split",), np.array([False, True][: 1 + validate]))
     return batch, inputs
-
-
-def _estimate(jobs: list[Job], runtime: Runtime, cells: int) -> xr.Dataset:
-    """Extrapolate from a sample of each compiled program's cells."""
-    lanes = runtime.lanes()
-    n_lanes = sum(runtime.client.nthreads().values()) if runtime.client else len(lanes)
-    seconds, speeds, memory = 0.0, {}, 0
-    for job in jobs:
-        width = call_width(job, runtime, lanes[0]) if runtime.vectorised(lanes[0]) else 1
-        needed = width * (job.io_bytes + job.work_bytes)
-        require_memory("one cell of this problem", job.io_bytes + job.work_bytes)
-        memory = max(memory, needed * len(lanes))
-        if (key := (job.kernel, job.work_bytes)) not in speeds:
-            began = time.perf_counter()
-            run_chunk(job, np.zeros(1, np.int64), runtime)
-            seconds += time.perf_counter() - began  # compilation
-            speeds[key] = _seconds_per_cell(job, width, runtime)
-        seconds += speeds[key] * job.size / n_lanes
-    fits = sum(job.size for job in jobs)
-    memory += psutil.Process().memory_info().rss + fits * _RESULT_BYTES
-    return xr.Dataset({"cells": cells, "fits": fits, "memory": memory, "seconds": seconds})
-
-
-def _seconds_per_cell(job: Job, count: int, runtime: Runtime) -> float:
-    """Time ever longer runs of neighbouring cells, which share their data as they do in the real sweep."""
-    rng, spent, timed = np.random.default_rng(0), 0.0, 0
-    while spent < 1 and timed < job.size:
-        spent += run_chunk(job, (rng.integers(job.size) + np.arange(count)) % job.size, runtime)[1]
-        timed, count = timed + count, 2 * count
-    return spent / timed
