@@ -25,7 +25,7 @@ from jaxirl.runtime.programs import compiler_options
 
 def start_up() -> Iterator[Row]:
     def seconds(source: str) -> float:
-        return timed(lambda: subprocess.run([sys.executable, "-c", source], check=True))[2]
+        return timed(lambda: subprocess.run([sys.executable, "-c", source], check=True))
 
     yield "import jaxirl, seconds over import jax", seconds("import jax, jaxirl") - seconds("import jax"), "at most 0.3"
     with tempfile.TemporaryDirectory() as folder:
@@ -47,7 +47,7 @@ def start_up() -> Iterator[Row]:
 
 
 def cores() -> Iterator[Row]:
-    seconds = [timed(lambda n=n: ji.sweep(workers=n, progress=False))[2] for n in (1, 2)]
+    seconds = [timed(lambda n=n: ji.sweep(workers=n, progress=False)) for n in (1, 2)]
     yield "the default sweep, two cores over one", seconds[0] / seconds[1], "1.7"
 
 
@@ -133,8 +133,8 @@ def backups() -> Iterator[Row]:
     """One core's backups, against a large matrix product's arithmetic and a long dot product's reading."""
     square, long = np.ones((2_000, 2_000)), np.ones((2, 5 * 10**7))
     with threadpool_limits(1):
-        flops = 2 * 2_000**3 / timed(lambda: square @ square)[2]
-        reading = long.nbytes / timed(lambda: long[0] @ long[1])[2]
+        flops = 2 * 2_000**3 / timed(lambda: square @ square)
+        reading = long.nbytes / timed(lambda: long[0] @ long[1])
     yield "arithmetic limit, GFLOP/s", flops / 1e9, ""
     yield "memory limit, GB/s", reading / 1e9, ""
 
@@ -149,7 +149,7 @@ def backups() -> Iterator[Row]:
         mdp = large_mdp(family, n_states)
         for soft in (False, True):
             program = jax.jit(partial(repeated, soft), compiler_options=compiler_options("cpu", split=False))
-            seconds = timed(on_device({}, program, mdp.dynamics, mdp.reward.T, count))[2] / count
+            seconds = timed(on_device({}, program, mdp.dynamics, mdp.reward.T, count)) / count
             name = f"{'soft' if soft else 'hard'} backup, {family}, {n_states:,} states"
             if n_states < 10**4:
                 yield f"{name}: share of arithmetic", 2 * mdp.dynamics.storage.probs.size / seconds / flops, ""

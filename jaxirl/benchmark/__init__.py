@@ -28,8 +28,11 @@ def _dense(n_states: int, n_actions: int) -> MDP:
 
 
 def _with_new_rewards(mdp: MDP, count: int) -> list[MDP]:
-    rng = np.random.default_rng(0)
-    return [mdp] + [replace(mdp, reward=rng.permutation(mdp.reward)) for _ in range(count - 1)]
+    """And new starts, so that no two cells of any job are the same."""
+    rng, flat = np.random.default_rng(0), np.ones(len(mdp.start))
+    return [mdp] + [
+        replace(mdp, reward=rng.permutation(mdp.reward), start=rng.dirichlet(flat)) for _ in range(count - 1)
+    ]
 
 
 FAMILIES: dict[str, Callable[[], MDP]] = {

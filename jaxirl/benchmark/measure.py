@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
-from threadpoolctl import threadpool_limits
+from threadpoolctl import threadpool_info
 from tqdm import tqdm
 
 from jaxirl.errors import require
@@ -20,7 +20,9 @@ from jaxirl.runtime.options import Runtime, cores
 
 Work = Callable[[], Any]
 
-_REPEAT_SECONDS = 0.25
+_TURNS = 3
+_TURN_SECONDS = 0.08
+_LONG_SECONDS = 5.0  # such a job is timed twice, not thrice
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,6 @@ class Rival:
     name: str
     variants: Sequence[Work]
     target: float = np.nan
-    uses_blas: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,19 +61,28 @@ class Timed(NamedTuple):
 Suite = dict[str, Callable[[], Case]]
 
 
-def timed(work: Work, warm_up: bool = True) -> tuple[Any, float, float]:
-    """The result, the seconds of the first call, and the median seconds of later ones."""
+def _once(work: Work) -> Timed:
+    began = time.perf_counter()
+    result = work()
+    return result if isinstance(result, Timed) else Timed(result, time.perf_counter() - began)
 
-    def once() -> tuple[Any, float]:
-        began = time.perf_counter()
-        result = work()
-        return result if isinstance(result, Timed) else (result, time.perf_counter() - began)
 
-    result, cold = once()
-    times = [] if warm_up or cold < 2 * _REPEAT_SECONDS else [cold]
-    while sum(times) < _REPEAT_SECONDS and len(times) < 200:
-        times.append(once()[1])
-    return result, cold, float(np.median(times))
+def _warm(works: Sequence[Work]) -> list[float]:
+    """Each one's median seconds. They take turns, so that a busy spell of the machine slows all alike."""
+    times: list[list[float]] = [[] for _ in works]
+    for turn in range(_TURNS):
+        for work, own in zip(works, times, strict=True):
+            spent = 0.0
+            while spent < _TURN_SECONDS and not (turn > 1 and own[0] > _LONG_SECONDS):
+                own.append(_once(work).seconds)
+                spent += own[-1]
+    return [float(np.median(own)) for own in times]
+
+
+def timed(work: Work) -> float:
+    """The median seconds, after a call to warm up."""
+    work()
+    return _warm([work])[0]
 
 
 def run(suite: Suite, only: str = "") -> pd.DataFrame:
@@ -82,21 +92,26 @@ def run(suite: Suite, only: str = "") -> pd.DataFrame:
     rows = []
     for name in tqdm(names, leave=False, unit="job", disable=None):
         case = suite[name]()
-        ours, cold, warm = timed(case.ours)
+        ours, cold = _once(case.ours)
         for rival in case.rivals:
-            with threadpool_limits(1, "blas"):  # BLAS threads slow small problems down, so try both ways
-                runs = [timed(variant, warm_up=False) for variant in rival.variants]
-            if rival.uses_blas:
-                runs.append(timed(rival.variants[int(np.argmin([run[2] for run in runs]))], warm_up=False))
-            agrees = all(case.agrees(ours, theirs) for theirs, _, _ in runs)
-            seconds = min(seconds for _, _, seconds in runs)
-            rows.append((name, rival.name, max(cold - warm, 0), warm, seconds, seconds / warm, rival.target, agrees))
+            agrees, firsts = True, list[float]()
+            for theirs, seconds in map(_once, rival.variants):
+                agrees, firsts = agrees and case.agrees(ours, theirs), [*firsts, seconds]
+            # A variant that took thrice another's time, and a tenth of a second more, will not overtake it warm.
+            contenders = [work for work, t in zip(rival.variants, firsts, strict=True) if t < 3 * min(firsts) + 0.1]
+            warm, *each = _warm([case.ours, *contenders])
+            best = min(each)
+            rows.append((name, rival.name, max(cold - warm, 0), warm, best, best / warm, rival.target, agrees))
     return pd.DataFrame(rows, columns=["job", "rival", "compile", "jaxirl", "theirs", "ratio", "target", "agrees"])
 
 
 def machine(options: dict[str, Any]) -> str:
     device = Runtime(device=options.get("device")).devices()[0].device_kind
-    return f"{device}, {platform.machine()}, {cores()} cores, JAX {jax.__version__}"
+    blas = {
+        f"{each['internal_api']} {each.get('architecture')}" for each in threadpool_info() if each["user_api"] == "blas"
+    }
+    kernels = " and ".join(sorted(blas))
+    return f"{device}, {platform.machine()}, {cores()} core{'s' * (cores() > 1)}, {kernels}, JAX {jax.__version__}"
 
 
 def as_dataset(table: pd.DataFrame, options: dict[str, Any]) -> xr.Dataset:
@@ -109,4 +124,4 @@ def as_dataset(table: pd.DataFrame, options: dict[str, Any]) -> xr.Dataset:
 
 def numpy_rival(work: Callable[[Any], Any], forms: Iterable[Any], target: float = 10) -> Rival:
     """The baseline, on each form of the dynamics."""
-    return Rival("NumPy", [lambda form=form: work(form) for form in forms], target, True)  # type: ignore[misc]
+    return Rival("NumPy", [lambda form=form: work(form) for form in forms], target)  # type: ignore[misc]

@@ -1,5 +1,8 @@
 """`jaxirl benchmark`."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +11,30 @@ import typer
 
 from jaxirl.cli import common
 from jaxirl.cli.common import option
+
+
+@contextmanager
+def level_field(cores: int) -> Iterator[None]:
+    """Give both sides the same cores and the processor's best BLAS kernel. Enter it before NumPy is imported."""
+    before, pinned = dict(os.environ), hasattr(os, "sched_setaffinity")
+    allowed = sorted(os.sched_getaffinity(0)) if pinned else []
+
+    def pin(chosen: list[int]) -> None:
+        for thread in os.listdir("/proc/self/task") if pinned else ():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), chosen)
+
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(name, None)
+    # With no stored programs, the first call shows what compiling costs.
+    os.environ.update(JAXIRL_CACHE="off", OMP_NUM_THREADS=str(cores), OPENBLAS_NUM_THREADS=str(cores))
+    pin(allowed[: max(cores, 1)])
+    try:
+        yield
+    finally:
+        pin(allowed)
+        os.environ.clear()
+        os.environ.update(before)
 
 
 def benchmark(
@@ -19,16 +46,23 @@ def benchmark(
     overwrite: common.Overwrite = False,
     device: common.Device = None,
     precision: common.Precision = "float64",
-    workers: common.Workers = None,
+    workers: Annotated[int, option("How many cores each side gets.", "N")] = 1,
 ) -> None:
     """Check that jaxirl agrees with its NumPy baseline on this machine, then time both."""
+    with level_field(workers):
+        _benchmark(suite, only, out or Path("results/benchmark"), overwrite, device, precision, workers)
+
+
+def _benchmark(
+    suite: str, only: str, folder: Path, overwrite: bool, device: str | None, precision: str, workers: int
+) -> None:
     from jaxirl import plot
     from jaxirl.benchmark import SUITES, measure
     from jaxirl.drivers.recording import Run, recorded
     from jaxirl.errors import require_choice
 
     require_choice("suite", suite, SUITES)
-    folder, options = (out or Path("results/benchmark"), {"device": device, "precision": precision, "workers": workers})
+    options = {"device": device, "precision": precision, "workers": workers}
     result = recorded(
         folder,
         Run("benchmark", precision, {"suite": suite, "only": only, **options}),
