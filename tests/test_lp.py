@@ -1,3 +1,6 @@
+from unittest import mock
+
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,7 +10,9 @@ from oracles import random_transitions
 import jaxirl as ji
 from jaxirl import baseline
 from jaxirl.benchmark.jobs import sweep_data
-from jaxirl.irl import normal_equations
+from jaxirl.irl import normal_equations, superlu
+from jaxirl.model import packing
+from jaxirl.model.storage import Band
 
 DISCOUNTS = [0.0, 0.05, 0.6, 0.9, 0.99]
 
@@ -18,8 +23,8 @@ def counts_of(demos, dynamics):
     return counts
 
 
-def assert_matches_highs(dynamics, demos, discounts=DISCOUNTS):
-    fit = ji.fit(dynamics, demos, ji.LP.paper(), discount=discounts)
+def assert_matches_highs(dynamics, demos, discounts=DISCOUNTS, **options):
+    fit = ji.fit(dynamics, demos, ji.LP.paper(), discount=discounts, **options)
     expected = [baseline.lp_paper(dynamics.to_sparse(), counts_of(demos, dynamics), d) for d in discounts]
     np.testing.assert_allclose(fit.objective, [cell[1] for cell in expected], rtol=1e-6, atol=1e-8)
     assert np.abs(fit.reward).max() <= 1 + 1e-6
@@ -38,11 +43,28 @@ def test_objectives_match_highs_on_a_successor_table():
     assert_matches_highs(mdp.dynamics, ji.Demonstrations.from_arrays(np.arange(50), action[:50]))
 
 
-def test_large_programs_use_the_sparse_solver():
-    mdp = ji.envs.make("gridworld-simple", size=40)
-    assert mdp.dynamics.n_states > normal_equations.DENSE_STATES
-    walker = ji.envs.Walker(mdp, ji.solve(mdp, discount=0.99).policy.values)
-    assert assert_matches_highs(mdp.dynamics, walker.distinct_states(200, np.random.default_rng(0)), [0.7])[0].converged
+def test_large_programs_are_factored_on_the_host_once_a_step_and_only_for_unfinished_cells():
+    mdp, rng = ji.envs.make("gridworld-simple", size=40), np.random.default_rng(0)
+    demos = ji.envs.Walker(mdp, ji.solve(mdp, discount=0.99).policy.values).distinct_states(200, rng)
+    order = rng.permutation(1_600)  # no longer a band
+    dynamics = mdp.dynamics.reordered(order, np.arange(9))
+    demos = ji.Demonstrations.from_arrays(np.argsort(order)[demos.state], demos.action)
+    with mock.patch.object(superlu, "_factors", wraps=superlu._factors) as factors:
+        fit = assert_matches_highs(dynamics, demos, [0.7, 0.99], batching="vmap")[0]
+    assert fit.converged.all()
+    assert factors.call_count == fit.iterations.sum() < 2 * fit.iterations.max()
+    assert not superlu._kept
+
+
+@pytest.mark.parametrize(("n_states", "offsets"), [(20, (-1, 0, 1)), (131, (-9, 0, 2, 30)), (401, (0, 1, 70))])
+def test_banded_normal_equations_match_a_dense_solve(n_states, offsets):
+    rng, reached = np.random.default_rng(0), np.add.outer(offsets, np.arange(n_states))
+    probs = rng.normal(size=(2, len(offsets), n_states)) * ((reached >= 0) & (reached < n_states))
+    rows, rhs = packing.unpack(Band(probs, offsets), None).toarray(), rng.normal(size=n_states)
+    with jax.enable_x64(True):
+        solve = jax.jit(lambda rows, rhs: normal_equations.normal_solver(rows, 0.5, 1.0)(rhs))
+        solution = np.asarray(solve(Band(probs, offsets), rhs))
+    np.testing.assert_allclose(solution, np.linalg.solve(rows.T @ rows + np.eye(n_states) / 2, rhs), atol=1e-10)
 
 
 @given(st.integers(0, 10**6))

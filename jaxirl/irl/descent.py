@@ -22,7 +22,7 @@ class Evaluation(NamedTuple):
     loss: Array
     noise: Array  # the rounding error of the loss
     gradient: Array
-    curvature: Scalar  # the Fisher matrix, or None
+    curvature: Scalar  # the Fisher matrix, another form of curvature, or None
     log_policy: Array
     inner: Any  # the solved inner problem, from which the next evaluation starts
 
@@ -37,17 +37,25 @@ class Descent(NamedTuple):
     moved: Array  # how far that step moved the log-probabilities that matter
 
 
+def ridge_share(dtype: Any) -> float:
+    return min(1e4 * float(jnp.finfo(dtype).eps), 1e-5)
+
+
 def ridge(matrix: Array) -> Array:
     """A diagonal just above rounding, which holds still the directions that the data do not identify."""
     diagonal, limits = jnp.diagonal(matrix), jnp.finfo(matrix.dtype)
-    return min(1e4 * limits.eps, 1e-5) * (diagonal + diagonal.mean()) + limits.eps**2
+    return ridge_share(matrix.dtype) * (diagonal + diagonal.mean()) + limits.eps**2
 
 
-def scale_by_curvature() -> optax.GradientTransformationExtraArgs:
-    """Precondition by the matrix passed as `curvature`; with the Fisher matrix, this is Fisher scoring."""
+def _solve_dense(matrix: Array, rhs: Array) -> Array:
+    return cholesky_solve(cholesky(matrix + jnp.diag(ridge(matrix))), rhs)
+
+
+def scale_by_curvature(solve: Callable[[Array, Array], Array] = _solve_dense) -> optax.GradientTransformationExtraArgs:
+    """Precondition by what is passed as `curvature`; with the Fisher matrix, this is Fisher scoring."""
 
     def update(gradient: Any, state: Any, params: Any = None, *, curvature: Array, **_: Any) -> tuple[Any, Any]:
-        return cholesky_solve(cholesky(curvature + jnp.diag(ridge(curvature))), gradient), state
+        return solve(curvature, gradient), state
 
     return optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), update)  # type: ignore[arg-type]
 

@@ -16,10 +16,11 @@ from jax import Array, lax
 from jaxirl.irl.normal_equations import normal_solver
 from jaxirl.model.storage import Storage
 from jaxirl.numerics.linear import largest
-from jaxirl.numerics.loops import iterate, select, sum_rows
+from jaxirl.numerics.loops import iterate, max_rows, select, sum_rows
 from jaxirl.shapes import Scalar
 
 MAX_STEPS = 80
+_TO_BOUNDARY = 0.999  # how much of the way a step goes
 
 
 class Program(NamedTuple):
@@ -29,6 +30,7 @@ class Program(NamedTuple):
     links: Array  # [M, J, S]
     bounds: Array  # [J, S]
     active: Array  # [J, S]; the other constraints do not exist
+    prices: Array  # [J, S]; the dual variables to start from
     cost: Array  # [S]
     helper_cost: Array  # [M, S]
     curvature: Scalar
@@ -78,7 +80,23 @@ class _State(NamedTuple):
     best: _Best
 
 
-def minimise(program: Program) -> Solution:
+def _top(x: Array) -> Array:
+    """Rows first, because XLA does not vectorise a reduction over two axes."""
+    return max_rows(x).max()
+
+
+def _total(x: Array) -> Array:
+    return sum_rows(x).sum()
+
+
+def _push(rows: Storage, weights: Array) -> Array:
+    """`rows.push`, with the sum over the rows in a loop of its own, which vectorises."""
+    mixed = lax.optimization_barrier(rows.mix(weights))
+    return mixed.push(jnp.ones_like(weights[:1]))
+
+
+def minimise(program: Program, needed: Scalar = True) -> Solution:
+    """A solution that is not `needed` takes no steps. Under `vmap` that spares the cells that are finished."""
     active, dtype = program.active, program.cost.dtype
     rows = replace(program.rows, probs=lax.optimization_barrier(program.rows.probs * active[:, None]))
     links, bounds = program.links * active, program.bounds * active
@@ -90,7 +108,7 @@ def minimise(program: Program) -> Solution:
         return rows.expect(value) + sum_rows(links * helpers[:, None])
 
     def transposed(weights: Array) -> tuple[Array, Array]:
-        return rows.push(weights), jnp.stack([sum_rows(link * weights) for link in links])
+        return _push(rows, weights), jnp.stack([sum_rows(link * weights) for link in links])
 
     def measured(point: _Point) -> tuple[_Point, _Residuals]:
         on_value, on_helpers = transposed(point.dual)
@@ -98,49 +116,55 @@ def minimise(program: Program) -> Solution:
         value = program.cost + program.curvature * point.value - on_value
         helpers = program.helper_cost - on_helpers
         objective = (program.cost * point.value + sum_rows(program.helper_cost * point.helpers)).sum()
-        gap = (point.slack * point.dual).sum() / jnp.maximum(jnp.abs(objective), 1e-2)
-        dual_error = jnp.maximum(largest(value), largest(helpers)) / (1 + largest(point.dual))
-        error = jnp.maximum(gap, jnp.maximum(largest(primal) / (1 + largest(point.value)), dual_error / 10))
+        gap = _total(point.slack * point.dual) / jnp.maximum(jnp.abs(objective), 1e-2)
+        dual_error = jnp.maximum(jnp.abs(value), max_rows(jnp.abs(helpers))).max() / (1 + _top(point.dual))
+        error = jnp.maximum(gap, jnp.maximum(_top(jnp.abs(primal)) / (1 + largest(point.value)), dual_error / 10))
         # Farkas: a feasible x would give dual . bounds <= dual . (G x) <= |G' dual|_1 radius.
-        reach = (jnp.abs(on_value) + sum_rows(jnp.abs(on_helpers))).sum() * program.radius
-        return point, _Residuals(primal, value, helpers, objective, gap, error, (point.dual * bounds).sum() > reach)
+        reach = (jnp.abs(on_value) + sum_rows(jnp.abs(on_helpers))) * program.radius
+        infeasible = (sum_rows(point.dual * bounds) - reach).sum() > 0
+        return point, _Residuals(primal, value, helpers, objective, gap, error, infeasible)
 
-    def newton(point: _Point, residuals: _Residuals) -> Callable[[Array], _Point]:
-        weights = lax.optimization_barrier(point.dual / point.slack)
+    def newton(point: _Point, residuals: _Residuals, per_slack: Array, needed: Array) -> Callable[[Array], _Point]:
+        weights = lax.optimization_barrier(point.dual * per_slack)
         pivots = jnp.stack([sum_rows(link**2 * weights) for link in links])
         pivots = jnp.where(pivots > 0, pivots, 1)
-        couplings = jnp.stack([sum_rows(rows.probs * (link * weights)[:, None]) for link in links]) / pivots[:, None]
+        shares = lax.optimization_barrier(links * weights * lax.optimization_barrier(1 / pivots)[:, None])
+        couplings = jnp.stack([sum_rows(rows.probs * share[:, None]) for share in shares])
         coupled = replace(rows, probs=lax.optimization_barrier(couplings))
         # Centring the rows, rather than subtracting a Schur term, keeps the matrix positive definite.
         centred = rows.probs - sum_rows(links[:, :, None] * coupled.probs[:, None])
-        solve = normal_solver(replace(rows, probs=centred * jnp.sqrt(weights)[:, None]), program.curvature)
+        scaled = replace(rows, probs=centred * jnp.sqrt(weights)[:, None])
+        # Rounding can cost a nearly singular matrix its definiteness; this much inflation restores it.
+        solve = normal_solver(scaled, program.curvature, 1 + 64 * eps, solves=2, needed=needed)
 
         def direction(target: Array) -> _Point:
-            pull = lax.optimization_barrier((target - point.dual * residuals.primal) / point.slack)
+            pull = lax.optimization_barrier((target - point.dual * residuals.primal) * per_slack)
             on_value, on_helpers = transposed(pull)
             on_helpers -= residuals.helpers
-            value = solve(on_value - residuals.value - coupled.push(on_helpers))
+            value = solve(on_value - residuals.value - _push(coupled, on_helpers))
             helpers = on_helpers / pivots - coupled.expect(value)
             change = lax.optimization_barrier(apply(value, helpers))
             return _Point(value, helpers, change + residuals.primal, pull - weights * change)
 
         return direction
 
-    def longest(point: _Point, move: _Point, fraction: Scalar) -> tuple[Array, Array]:
-        primal = (-move.slack / point.slack).max()
-        dual = (-move.dual / jnp.where(active, point.dual, 1)).max()
-        return fraction / jnp.maximum(primal, fraction), fraction / jnp.maximum(dual, fraction)
-
     def step(state: _State) -> _State:
         point, residuals, best = state
-        direction, products = newton(point, residuals), point.slack * point.dual
+        # XLA gives each division a loop of its own, while products fuse.
+        per_slack, per_dual = lax.optimization_barrier((1 / point.slack, 1 / jnp.where(active, point.dual, 1)))
+
+        def longest(move: _Point, fraction: float) -> tuple[Array, Array]:
+            primal, dual = _top(-move.slack * per_slack), _top(-move.dual * per_dual)
+            return fraction / jnp.maximum(primal, fraction), fraction / jnp.maximum(dual, fraction)
+
+        direction, products = newton(point, residuals, per_slack, ~done(state)), point.slack * point.dual
         affine = direction(-products)
-        primal, dual = longest(point, affine, 1.0)
-        gap = products.sum()
-        hoped = ((point.slack + primal * affine.slack) * (point.dual + dual * affine.dual)).sum()
+        primal, dual = longest(affine, 1.0)
+        gap = _total(products)
+        hoped = _total((point.slack + primal * affine.slack) * (point.dual + dual * affine.dual))
         centre = (hoped / gap) ** 3 * gap / n_active
         move = direction(centre * active - products - affine.slack * affine.dual)
-        primal, dual = longest(point, move, 0.99)
+        primal, dual = longest(move, _TO_BOUNDARY)
         lengths = _Point(primal, primal, primal, dual)
         moved = measured(jax.tree.map(lambda x, length, dx: x + length * dx, point, lengths, move))
         # Near the optimum the normal matrix is so ill-conditioned that a step can do harm.
@@ -148,11 +172,12 @@ def minimise(program: Program) -> Solution:
 
     def done(state: _State) -> Array:
         residuals = state.residuals
-        return ~(residuals.error > tolerance) | (residuals.gap < tolerance / 1000) | residuals.infeasible
+        ended = ~(residuals.error > tolerance) | (residuals.gap < tolerance / 1000) | residuals.infeasible
+        return ended | jnp.logical_not(needed)
 
     zeros = jnp.zeros_like
     start = measured(
-        _Point(zeros(program.cost), zeros(program.helper_cost), jnp.ones_like(bounds), active.astype(dtype))
+        _Point(zeros(program.cost), zeros(program.helper_cost), jnp.ones_like(bounds), program.prices * active)
     )
     (_, residuals, best), steps = iterate(step, _State(*start, _Best.of(*start)), done, MAX_STEPS)
     solved = (best.error <= 30 * tolerance) & ~residuals.infeasible

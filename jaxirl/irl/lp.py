@@ -1,21 +1,20 @@
 """LP-IRL: the effective-horizon paper's program (Appendix D), and one that keeps to the data."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxirl.errors import require
-from jaxirl.irl import interior_point
+from jaxirl.irl import interior_point, normal_equations
 from jaxirl.irl.interior_point import Program, Solution
 from jaxirl.irl.method import Fit, Method, Problem
-from jaxirl.irl.normal_equations import DENSE_STATES
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.model.storage import Storage
 from jaxirl.numerics.linear import largest
-from jaxirl.numerics.loops import UNROLL_LIMIT, iterate, sum_rows
+from jaxirl.numerics.loops import UNROLL_LIMIT, iterate, max_rows, sum_rows
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups
 from jaxirl.planning.optimal import optimal_plan
@@ -25,6 +24,16 @@ from jaxirl.theory.feasible import expert_estimate
 
 PAPER_MARGIN = 1e-3
 _TIE = 1e-4  # in margins; smaller leads are the solver's noise
+
+
+class _Block(NamedTuple):
+    """Some of a `Program`'s constraints. All but the rows broadcast to `[J, S]`."""
+
+    rows: Array  # [J, K, S]
+    links: list[Any]  # a coefficient for each helper
+    bound: Any
+    active: Any
+    price: Any = 1
 
 
 @dataclass(frozen=True)
@@ -40,9 +49,10 @@ class _LinearProgram(Method):
     def cell_bytes(self, dynamics: Dynamics, n_weights: int, steps: int | None) -> int:
         n_actions, width, n_states = dynamics.table.shape
         rows = 8 * (2 * n_actions + 4) * n_states
-        if n_states > DENSE_STATES and width < n_states:
-            return 16 * rows * width + 200 * int(n_states**1.5)  # fill-in, as on a grid
-        return 6 * rows * (width if width <= UNROLL_LIMIT else n_states) + 32 * n_states**2
+        factors = normal_equations.factor_bytes(dynamics.storage)
+        if normal_equations.on_host(dynamics.storage):
+            return 16 * rows * width + factors
+        return (rows * 6 * width + 16 * width**2 * n_states if width <= UNROLL_LIMIT else 6 * rows * n_states) + factors
 
 
 @dataclass(frozen=True)
@@ -68,12 +78,12 @@ class LP(_LinearProgram):
         table, itself = dynamics.slots()
         shown, dtype = counts > 0, counts.dtype
         seen = shown.any(0)
-        expert = sum_rows(table.probs * (shown / jnp.maximum(shown.sum(0), 1).astype(dtype))[:, None])
+        expert = _followed(table, shown / jnp.maximum(shown.sum(0), 1).astype(dtype))
         leads = expert - table.probs
         blocks = [
-            (leads, [1], 1, _rivals(dynamics, leads, shown)),
-            (0 * itself[None], [1], 0, seen),
-            (itself - discount * table.probs, [0], 0, dynamics.restrict(jnp.ones_like(shown), False)),
+            _Block(leads, [1], 1, _rivals(dynamics, leads, shown)),
+            _Block(0 * itself[None], [1], 0, seen),
+            _Block(itself - discount * table.probs, [0], 0, dynamics.restrict(jnp.ones_like(shown), False)),
         ]
         # A unit margin lifts values by about 1 / (1 - discount), so this price suits every discount.
         price = (1 - discount) / (self.slack_cost * dynamics.n_states)
@@ -116,34 +126,39 @@ class PaperLP(_LinearProgram):
     def program_for(self, dynamics: Dynamics, counts: Array, discount: Scalar, margin: Scalar) -> Program:
         table, itself = dynamics.slots()
         chosen = expert_estimate(counts)
-        expert = sum_rows(table.probs * chosen[:, None])
+        expert = _followed(table, chosen)
         leads, reward = expert - table.probs, (itself - discount * expert)[None]
         rivals = _rivals(dynamics, leads, chosen > 0)
         contested = rivals.any(0)
         # Helper 0 is the state's smallest lead t; helper 1, with a penalty, is |R|.
+        # The expert's lead over itself is zero, so its row is free to say `t >= margin`.
+        # The prices of a state's leads must sum to t's cost and more, so they start as even shares.
+        floor, share = (chosen > 0) & contested, 1 / jnp.maximum(sum_rows(rivals.astype(counts.dtype)), 1)
         blocks = [
-            (leads, [-1, 0], 0, rivals),
-            (0 * reward, [1, 0], margin, contested),
-            (jnp.concatenate([reward, -reward]), [0, 0], -1, True),
+            _Block(leads, [2 * floor - 1, 0], margin * floor, rivals | floor, share),
+            _Block(jnp.concatenate([reward, -reward]), [0, 0], -1, True),
         ]
         costs = [-contested.astype(counts.dtype)]
         if self.l1_penalty:
-            blocks.append((jnp.concatenate([reward, -reward]), [0, 1], 0, True))
+            blocks.append(_Block(jnp.concatenate([reward, -reward]), [0, 1], 0, True))
             costs.append(jnp.full_like(costs[0], self.l1_penalty))
         return _assemble(table, blocks, 0 * costs[0], jnp.stack(costs), 0.0, 2 / (1 - discount))
 
     def fit(self, problem: Problem) -> Fit:
         dynamics, counts, discount = problem.dynamics.regular, problem.counts.T, problem.discount
 
+        def settled(solution: Solution) -> Array:
+            return (solution.steps > 0) & ~solution.infeasible
+
         def attempt(before: Solution) -> Solution:
             margin = jnp.where(before.infeasible, 0, jnp.asarray(self.margin, counts.dtype))
-            solution = interior_point.minimise(self.program_for(dynamics, counts, discount, margin))
+            solution = interior_point.minimise(self.program_for(dynamics, counts, discount, margin), ~settled(before))
             return solution._replace(steps=solution.steps + before.steps)
 
         # A loop, so that the solver is compiled once for both attempts.
         zeros, no = jnp.zeros((1 + bool(self.l1_penalty), dynamics.n_states), counts.dtype), jnp.array(False)
         blank = Solution(zeros[0], zeros, zeros[0, 0], jnp.int32(0), no, no)
-        solution, attempts = iterate(attempt, blank, lambda s: (s.steps > 0) & ~s.infeasible, 2)
+        solution, attempts = iterate(attempt, blank, settled, 2)
         value = dynamics.live(solution.value)
         reward = value - discount * sum_rows(expert_estimate(counts) * dynamics.expect(value))
         plan = optimal_plan(dynamics, reward, discount)
@@ -168,21 +183,25 @@ def _failure(solution: Solution) -> Array:
     )
 
 
+def _followed(table: Storage, policy: Array) -> Array:
+    """The policy's `[K, S]` transitions. The barriers keep XLA from computing them again for each action."""
+    return lax.optimization_barrier(table.mix(lax.optimization_barrier(policy)).probs[0])
+
+
 def _rivals(dynamics: Dynamics, leads: Array, shown: Array) -> Array:
     """The actions that a demonstrated one must beat. A copy of it cannot be beaten."""
-    distinct = jnp.abs(leads).max(1) > 16 * jnp.finfo(leads.dtype).eps
+    distinct = max_rows(jnp.abs(leads).swapaxes(0, 1)) > 16 * jnp.finfo(leads.dtype).eps
     return dynamics.restrict(distinct & ~shown & shown.any(0), False)
 
 
 def _assemble(
-    table: Storage, blocks: list[Any], cost: Array, helper_cost: Array, curvature: Scalar, radius: Scalar
+    table: Storage, blocks: list[_Block], cost: Array, helper_cost: Array, curvature: Scalar, radius: Scalar
 ) -> Program:
-    """Stack blocks of `(rows[J, K, S], a coefficient per helper, bound, active)`."""
-
     def stacked(part: Any, dtype: Any) -> Array:
-        return jnp.concatenate([jnp.broadcast_to(jnp.asarray(part(b), dtype), b[0].shape[::2]) for b in blocks])
+        return jnp.concatenate([jnp.broadcast_to(jnp.asarray(part(b), dtype), b.rows.shape[::2]) for b in blocks])
 
-    rows = replace(table, probs=jnp.concatenate([block[0] for block in blocks]))
-    links = jnp.stack([stacked(lambda b, m=m: b[1][m], cost.dtype) for m in range(len(helper_cost))])
-    bounds, active = stacked(lambda b: b[2], cost.dtype), stacked(lambda b: b[3], bool)
-    return Program(rows, links, bounds, active, cost, helper_cost.astype(cost.dtype), curvature, radius)
+    rows = replace(table, probs=jnp.concatenate([block.rows for block in blocks]))
+    links = jnp.stack([stacked(lambda b, m=m: b.links[m], cost.dtype) for m in range(len(helper_cost))])
+    bounds, active = stacked(lambda b: b.bound, cost.dtype), stacked(lambda b: b.active, bool)
+    prices = stacked(lambda b: b.price, cost.dtype)
+    return Program(rows, links, bounds, active, prices, cost, helper_cost.astype(cost.dtype), curvature, radius)

@@ -156,9 +156,8 @@ class MaxEnt(Method):
         exact = model.has_fisher and model.problem.given_features is None and model.counts.dtype == np.float64
         if exact and self.may_use_values(dynamics, *sizes):
             values = maxent_values.ValueLoss(model)  # any values belong to some reward, so any start will do
-            return _Search(
-                values.with_hessian, values.start, descent.scale_by_curvature(), values.weights_and_log_policy
-            )
+            newton = descent.scale_by_curvature(values.newton_step)
+            return _Search(values.with_hessian, values.start, newton, values.weights_and_log_policy)
         start, status = model.feasible_start() if model.undiscounted else (model.start, Status.CONVERGED)
         if model.has_fisher and self.uses_fisher(dynamics, *sizes):
             return _Search(model.with_fisher, start, descent.scale_by_curvature(), status=status)

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxirl.irl.descent import Evaluation
+from jaxirl.irl.descent import Evaluation, ridge_share
 from jaxirl.irl.maxent_loss import Loss
-from jaxirl.irl.normal_equations import normal_matrix
+from jaxirl.irl.normal_equations import normal_solver
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.loops import UNROLL_LIMIT, sum_rows
 from jaxirl.planning import backups, soft
@@ -58,6 +58,11 @@ class ValueLoss:
         rows = jnp.concatenate([(ahead - mean) * jnp.sqrt(pull * policy)[:, None], prior_row[None]])
         value = self.dynamics.live(params)
         noise = self.loss.noise(value, log_policy, loss)
-        return Evaluation(
-            loss, noise, gradient, normal_matrix(replace(table, probs=rows)), log_policy[None], (value, inner[1])
-        )
+        return Evaluation(loss, noise, gradient, rows, log_policy[None], (value, inner[1]))
+
+    def newton_step(self, rows: Array, gradient: Array) -> Array:
+        """The Hessian is `rows' rows`. It gets the ridge of `descent.ridge`."""
+        share, tiny = ridge_share(rows.dtype), jnp.finfo(rows.dtype).eps ** 2
+        mean_diagonal = sum_rows(sum_rows(rows**2)).mean()
+        table = replace(self.dynamics.slots()[0], probs=rows)
+        return normal_solver(table, share * mean_diagonal + tiny, 1 + share)(gradient)

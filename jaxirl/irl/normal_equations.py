@@ -7,67 +7,68 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from scipy import sparse
 
-from jaxirl.model.storage import Dense, Storage
+from jaxirl.irl import superlu
+from jaxirl.irl.banded import Blocks
+from jaxirl.model.storage import Band, Dense, Storage
 from jaxirl.numerics.linear import Operator, cholesky, cholesky_solve, matmul
 from jaxirl.numerics.loops import UNROLL_LIMIT, sum_rows
-from jaxirl.shapes import HostArray, Scalar
+from jaxirl.shapes import Scalar
 
 # Past this many states, SuperLU on the host beats a dense Cholesky factorisation.
 DENSE_STATES = 1_500
+BAND_REACH = 300  # and past this reach, a banded one
 
 
-def normal_matrix(rows: Storage) -> Array:
-    """`G' G`, summed from one small block per state."""
+def layout(rows: Storage) -> Blocks:
+    """How the normal matrix is kept. Two successors of one state are coupled, so a band gives a band."""
+    n_states = rows.probs.shape[-1]
+    return Blocks.covering(n_states, max(rows.offsets) - min(rows.offsets) if isinstance(rows, Band) else n_states)
+
+
+def on_host(rows: Storage) -> bool:
+    narrow = 0 < layout(rows).reach <= BAND_REACH
+    return rows.probs.shape[-1] > DENSE_STATES and type(rows) is not Dense and not narrow
+
+
+def factor_bytes(rows: Storage) -> int:
+    if on_host(rows):
+        return 200 * int(rows.probs.shape[-1] ** 1.5)  # fill-in, as on a grid
+    return 32 * layout(rows).entries
+
+
+def normal_solver(
+    rows: Storage, shift: Scalar, inflation: float, *, solves: int = 1, needed: Scalar = True
+) -> Operator:
+    """Solves `G' G + shift I`, with its diagonal times `inflation`. Call it exactly `solves` times.
+
+    Where it is not `needed`, as for a finished cell under `vmap`, it may give anything.
+    """
     _, width, n_states = rows.probs.shape
-    probs = lax.optimization_barrier(rows.probs)
-    successors = jnp.asarray(rows.successors()[0], jnp.int32)
-    if width > UNROLL_LIMIT or type(rows) is Dense:
-        spelled = jax.vmap(lambda row: replace(rows, probs=row[None]).matrix())(probs).reshape(-1, n_states)
-        return matmul(spelled.T, spelled)
-    blocks = lax.optimization_barrier(sum_rows(probs[:, :, None] * probs[:, None]))
-    places = jnp.zeros(n_states**2, probs.dtype).at[(successors[:, None] * n_states + successors[None]).ravel()]
-    return places.add(blocks.ravel(), mode="promise_in_bounds", wrap_negative_indices=False).reshape(n_states, n_states)
-
-
-def normal_solver(rows: Storage, shift: Scalar) -> Operator:
-    probs, n_states = rows.probs, rows.probs.shape[-1]
-    # Rounding can cost a nearly singular matrix its definiteness; this much restores it.
-    inflation = 1 + 64 * jnp.finfo(probs.dtype).eps
-    if n_states > DENSE_STATES and type(rows) is not Dense:
+    rows = replace(rows, probs=lax.optimization_barrier(rows.probs))
+    if on_host(rows):
         successors = jnp.asarray(rows.successors()[0], jnp.int32)
-        return lambda rhs: _on_host(successors, probs, rhs, jnp.stack([shift, inflation]).astype(probs.dtype))
-    matrix = normal_matrix(rows)
+        return superlu.solver(successors, rows.probs, shift, inflation, solves, needed)
+    if width <= UNROLL_LIMIT and type(rows) is not Dense:
+        return layout(rows).solver(_entries(rows, shift, inflation))
+    spelled = jax.vmap(lambda row: replace(rows, probs=row[None]).matrix())(rows.probs).reshape(-1, n_states)
+    matrix = matmul(spelled.T, spelled)
     factor = cholesky(jnp.where(jnp.eye(n_states, dtype=bool), matrix * inflation + shift, matrix))
     return lambda rhs: cholesky_solve(factor, rhs)
 
 
-def _on_host(successors: Array, *floats: Array) -> Array:
-    """A callback may run in a thread where x64 is off and would round, so floats cross as their bits."""
-    dtype, bits = floats[0].dtype, [lax.bitcast_convert_type(x, jnp.uint16) for x in floats]
-
-    def callback(successors: Any, *bits: Any) -> HostArray:
-        solution = _sparse_solve(np.asarray(successors), *(np.ascontiguousarray(x).view(dtype)[..., 0] for x in bits))
-        return solution.astype(dtype)[:, None].view(np.uint16)
-
-    like_rhs = jax.ShapeDtypeStruct(bits[1].shape, jnp.uint16)
-    return lax.bitcast_convert_type(
-        jax.pure_callback(callback, like_rhs, successors, *bits, vmap_method="sequential"), dtype
+def _entries(rows: Storage, shift: Scalar, inflation: float) -> Array:
+    """One triangle of the matrix, summed from a small block for each state."""
+    probs, successors, blocks = rows.probs, rows.successors()[0], layout(rows)
+    _, width, n_states = probs.shape
+    first, second = np.triu_indices(width)
+    one, other = successors[first], successors[second]
+    xp: Any = np if isinstance(successors, np.ndarray) else jnp  # a band's places are constants
+    places = blocks.place(xp.minimum(one, other), xp.maximum(one, other)).astype(np.int32)
+    # Two slots that hold the same state meet on the diagonal from both sides.
+    scale = xp.where((first == second)[:, None], inflation, 1 + (one == other)).astype(probs.dtype)
+    terms = [sum_rows(probs[:, k:] * probs[:, k, None]) * scale[first == k] for k in range(width)]
+    entries = blocks.identity(n_states, shift, probs.dtype).at[places.ravel()]
+    return entries.add(
+        jnp.concatenate(lax.optimization_barrier(terms)).ravel(), mode="promise_in_bounds", wrap_negative_indices=False
     )
-
-
-def _sparse_solve(successors: Any, probs: Any, rhs: Any, regularisers: Any) -> HostArray:
-    from scipy.sparse.linalg import splu
-
-    (n_rows, _, n_states), (shift, inflation) = probs.shape, regularisers
-    row, slot, state = np.nonzero(probs)
-    places = (row * n_states + state, successors[slot, state])
-    matrix = sparse.csr_array((probs[row, slot, state], places), (n_rows * n_states, n_states))
-    normal = matrix.T @ matrix
-    normal += sparse.diags_array(normal.diagonal() * (inflation - 1) + shift)
-    try:
-        factors = splu(normal.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
-    except RuntimeError:  # singular: NaN tells the interior-point loop, as a failed Cholesky does
-        return np.full_like(rhs, np.nan)
-    return np.asarray(factors.solve(rhs))
