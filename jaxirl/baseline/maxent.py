@@ -69,31 +69,33 @@ def maxent_paper(
     rate: float = 0.01,
 ) -> tuple[Floats, Floats]:
     """Algorithm 2 on `walks[N, T]` of states, from each row of `first_weights`. Returns the reward and the policy."""
-    matrix, (n_walks, horizon) = flat(transitions), walks.shape
-    n_states, backwards = matrix.shape[1], matrix.T
-    seen = np.bincount(walks.ravel(), minlength=n_states) / n_walks
-    start = np.bincount(walks[:, 0], minlength=n_states) / n_walks
+    (n_walks, horizon), (n_pairs, n_states) = walks.shape, flat(transitions).shape
+    # Restarts are columns, so that each backup is one product. Actions come first, so that their maximum is quick.
+    matrix = flat(transitions)[np.arange(n_pairs).reshape(n_states, -1).T.ravel()]
+    backwards = matrix.T
+    seen = np.bincount(walks.ravel(), minlength=n_states)[:, None] / n_walks
+    start = np.bincount(walks[:, 0], minlength=n_states)[:, None] / n_walks
 
-    def lookahead(reward: Floats) -> Floats:
-        q = ahead(matrix, reward)
+    def lookahead(rewards: Floats) -> Floats:
+        q = (matrix @ rewards).reshape(-1, *rewards.shape)
         for _ in range(horizon):
-            q = ahead(matrix, reward + q.max(1))
-        return q
+            q = (matrix @ (rewards + q.max(0))).reshape(q.shape)
+        return np.asarray(q)
 
-    def gradient(reward: Floats) -> Floats:
-        policy = softmax(lookahead(reward))[1]
-        moves = None if sparse.issparse(matrix) else chain(transitions, policy)
-        states, gap = start, seen - start
+    def gradient(rewards: Floats) -> Floats:
+        q = lookahead(rewards)
+        policy = np.exp(q - q.max(0))
+        policy /= policy.sum(0)
+        states, gap = start, np.broadcast_to(seen - start, rewards.shape)
         for _ in range(horizon - 1):
-            states = backwards @ (states[:, None] * policy).ravel() if moves is None else states @ moves
+            states = backwards @ (states * policy).reshape(n_pairs, -1)
             gap = gap - states
-        return gap if features is None else gap @ features
+        return gap if features is None else features.T @ gap
 
-    finals = []
-    for weights in first_weights:
-        for _ in range(steps):
-            slope = gradient(weights if features is None else features @ weights)
-            weights = weights + rate * slope
-        finals.append((np.abs(slope).sum(), weights if features is None else features @ weights))
-    reward = min(finals, key=lambda final: final[0])[1]
-    return reward, greedy(lookahead(reward), 1e-12)
+    weights = np.array(first_weights.T, order="C")
+    for _ in range(steps):
+        slope = gradient(weights if features is None else features @ weights)
+        weights += rate * slope
+    best = weights[:, np.abs(slope).sum(0).argmin()]
+    reward = best if features is None else features @ best
+    return reward, greedy(lookahead(reward[:, None])[..., 0].T, 1e-12)
