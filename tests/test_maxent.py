@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -9,6 +10,9 @@ from oracles import finite_difference, random_transitions
 import jaxirl as ji
 from jaxirl import baseline
 from jaxirl.benchmark.jobs import sweep_data
+from jaxirl.irl import copies
+from jaxirl.irl.maxent_paper import lookahead
+from jaxirl.planning import backups
 from jaxirl.runtime.programs import compilations
 
 IS_ONE = np.array([[0.0], [1.0]])
@@ -148,9 +152,9 @@ def test_demonstrations_help_most_where_there_are_none():
     assert fit.information_gain[2:].min() > 10 * fit.information_gain[:2].max()
 
 
-@pytest.mark.parametrize("task", ["gridworld-simple", "objectworld-linear"])
-def test_the_published_algorithm_matches_the_baseline(task):
-    method = ji.MaxEnt.paper(restarts=3, steps=20)
+@pytest.mark.parametrize(("task", "restarts"), [("gridworld-simple", 3), ("objectworld-linear", 9)])
+def test_the_published_algorithm_matches_the_baseline(task, restarts):
+    method = ji.MaxEnt.paper(restarts=restarts, steps=20)
     compiled = []
     for horizon in (12, 17):
         ((mdp, demos),) = sweep_data(task, 1, [0.8], horizon)
@@ -163,6 +167,20 @@ def test_the_published_algorithm_matches_the_baseline(task):
         np.testing.assert_allclose(fit.policy, policy)
         compiled.append(compilations.count)
     assert compiled[0] == compiled[1]
+
+
+def test_interleaved_copies_of_a_band_keep_its_endings_and_masks():
+    grid, rng = ji.envs.make("gridworld-simple", size=6), np.random.default_rng(0)
+    allowed, rewards = (rng.random((36, 9)) < 0.7) | (np.arange(9) == 0), rng.random((36, 5), np.float32)
+    dynamics = ji.Dynamics.from_dense(grid.dynamics.to_dense(), terminal=grid.reward > 0, allowed=allowed)
+    assert copies.can_interleave(dynamics)
+
+    def moved(dynamics, reward):
+        policy = backups.soft_policy(dynamics, lookahead(dynamics, reward, 3))
+        return dynamics.under(policy).push(reward.reshape(1, -1)).reshape(reward.shape)
+
+    together = jax.jit(lambda d, r: moved(copies.interleaved(d, 5), r))(dynamics, rewards)
+    np.testing.assert_allclose(together, jax.jit(jax.vmap(moved, (None, 1), 1))(dynamics, rewards), atol=1e-5)
 
 
 def test_newton_on_the_values_agrees_with_fisher_scoring_given_endings_and_masks():

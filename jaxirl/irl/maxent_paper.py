@@ -11,10 +11,13 @@ from jax import Array, lax
 
 from jaxirl.errors import require, require_count
 from jaxirl.inputs.demonstrations import Codes, Demonstrations
+from jaxirl.irl import copies
 from jaxirl.irl.method import Fit, Method, Problem
 from jaxirl.irl.rewards import linear_reward
 from jaxirl.model.dynamics import Dynamics
+from jaxirl.model.storage import Dense
 from jaxirl.numerics.linear import matmul, rounding
+from jaxirl.numerics.loops import max_rows, sum_rows
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups
 from jaxirl.planning.timescale import LOOKAHEAD, Timescale
@@ -22,12 +25,27 @@ from jaxirl.shapes import Scalar, flip
 
 
 def lookahead(dynamics: Dynamics, reward: Array, horizon: Scalar) -> Array:
-    """`P (r + V)` after `horizon` hard backups of that form: reward is earned on arrival."""
+    """`P (r + V)` after `horizon` hard backups of that form: reward is earned on arrival.
+
+    The reward is `[S]`, or `[S, copies]` for interleaved dynamics. Values keep that shape, which is their loop's.
+    """
 
     def backup(_: Array, value: Array) -> Array:
-        return dynamics.live(reward + backups.hard_max(dynamics, dynamics.expect(value)))
+        best = backups.hard_max(dynamics, dynamics.expect(value.ravel()))
+        return dynamics.live(reward.ravel() + best).reshape(reward.shape)
 
-    return dynamics.expect(lax.fori_loop(0, horizon, backup, dynamics.live(reward)))
+    start = dynamics.live(reward.ravel()).reshape(reward.shape)
+    q = dynamics.expect(lax.fori_loop(0, horizon, backup, start).ravel())
+    if reward.ndim == 2:
+        q = jnp.stack([lax.optimization_barrier(row.reshape(reward.shape)).ravel() for row in q])
+    return q
+
+
+def _softmax(dynamics: Dynamics, q: Array) -> Array:
+    """`backups.soft_policy` without derivatives, and with each maximum and sum found once for all actions."""
+    q = dynamics.restrict(dynamics.live(q))
+    weights = lax.optimization_barrier(jnp.exp(q - lax.optimization_barrier(max_rows(q))))
+    return lax.optimization_barrier(weights * lax.optimization_barrier(1 / sum_rows(weights)))
 
 
 @dataclass(frozen=True)
@@ -68,31 +86,48 @@ class PaperMaxEnt(Method):
         starts, seen = counts.sum(1) / walks, counts.sum((0, 1)) / walks
         optimiser = optax.sgd(self.rate)
 
-        def excess(weights: Array) -> Array:
-            q = lax.optimization_barrier(lookahead(dynamics, linear_reward(features, weights), horizon))
-            chain = lax.optimization_barrier(dynamics.under(backups.soft_policy(dynamics, q)))
-
-            # Horner's rule sums the state distributions, each walk for as many steps as it is long.
-            def deeper(step: Array, visits: Array) -> Array:
-                return longer[horizon - step] + dynamics.live(chain.push(visits[None]))
-
-            gap = lax.fori_loop(1, horizon, deeper, longer[horizon]) - seen
-            return gap if features is None else matmul(features, gap)
-
         def climb(weights: Array) -> tuple[Array, Array]:
+            """From weights `[F]`, or `[F, restarts]` side by side."""
+            width = weights[0].size
+            world = dynamics if weights.ndim == 1 else copies.interleaved(dynamics, width)
+            begun, visited = lax.optimization_barrier((jnp.repeat(longer, width, -1), jnp.repeat(seen, width)))
+
+            def excess(weights: Array) -> Array:
+                reward = weights if features is None else matmul(features.T, weights)
+                q = lax.optimization_barrier(lookahead(world, reward, horizon))
+                chain = lax.optimization_barrier(world.under(_softmax(world, q)))
+
+                # Horner's rule sums the state distributions, each walk for as many steps as it is long.
+                def deeper(step: Array, visits: Array) -> Array:
+                    return begun[horizon - step] + world.live(chain.push(visits[None]))
+
+                gap = (lax.fori_loop(1, horizon, deeper, begun[horizon]) - visited).reshape(reward.shape)
+                return gap if features is None else matmul(features, gap)
+
             def step(_: Array, state: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
                 gradient = excess(state[0])
                 updates, memory = optimiser.update(gradient, state[1])
                 return jnp.asarray(optax.apply_updates(state[0], updates)), memory, gradient
 
             weights, _, gradient = lax.fori_loop(0, self.steps, step, (weights, optimiser.init(weights), weights))
-            return weights, jnp.abs(gradient).sum()
+            return weights, jnp.abs(gradient).sum(0)
+
+        def climb_on_cpu(first: Array) -> tuple[Array, Array]:
+            """Restarts share their reading of the table where that pays."""
+            if type(dynamics.storage) is Dense:
+                return jax.vmap(climb)(first)
+            if not copies.can_interleave(dynamics) or self.restarts < 4:
+                return lax.map(climb, first)
+            groups = -(-self.restarts // copies.MOST_COPIES)
+            padded = jnp.pad(first, ((0, -self.restarts % groups), (0, 0))).reshape(groups, -1, first.shape[1])
+            weights, gaps = lax.map(climb, padded.swapaxes(1, 2))
+            return weights.swapaxes(1, 2).reshape(-1, first.shape[1])[: self.restarts], gaps.ravel()[: self.restarts]
 
         longer = lax.cumsum(starts, reverse=True)  # [L]: starts of the walks with at least L states
         first: Any = self.first_weights(dynamics.n_states if features is None else len(features))
         first = first if problem.initial is None else jnp.asarray(first).at[0].set(problem.initial)
         weights, gaps = lax.platform_dependent(
-            jnp.asarray(first, counts.dtype), cpu=lambda w: lax.map(climb, w), default=jax.vmap(climb)
+            jnp.asarray(first, counts.dtype), cpu=climb_on_cpu, default=jax.vmap(climb)
         )
         best = jnp.argmin(gaps)
         reward = linear_reward(features, weights[best])
