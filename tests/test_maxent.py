@@ -48,6 +48,17 @@ def test_one_hot_rewards_on_a_grid_match_the_baseline():
     np.testing.assert_allclose(fit.objective, expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("form", ["to_dense", "to_sparse"])
+@pytest.mark.parametrize("env", ["machine", "objectworld-linear", "gridworld-simple", "garnet"])
+def test_the_baselines_newton_steps_reach_the_optimum_of_its_lbfgs(env, form):
+    mdp = ji.envs.make(env)
+    counts = np.random.default_rng(0).poisson(0.5, mdp.dynamics.allowed.shape).astype(float)
+    problem = getattr(mdp.dynamics, form)(), counts, 0.8, None if env[0] == "g" else mdp.features, 3.0
+    slow, quick = (baseline.maxent(*problem, method=method) for method in ("lbfgs", "newton"))
+    assert slow[2] - 1e-6 <= quick[2] <= slow[2] + 1e-3
+    np.testing.assert_allclose(quick[1], slow[1], atol=5e-3)
+
+
 def test_the_discount_is_not_identified_and_the_report_says_so(switch):
     demos = ji.Demonstrations.from_arrays([0, 0, 1, 1], [1, 1, 0, 1])
     fit = ji.fit(switch, demos, ji.MaxEnt(prior=None), features=IS_ONE, discount=[0.1, 0.5, 0.99])

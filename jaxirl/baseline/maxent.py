@@ -8,20 +8,45 @@ from scipy import sparse
 from scipy.optimize import minimize
 from threadpoolctl import ThreadpoolController
 
-from jaxirl.baseline.planning import Floats, ahead, chain, discounted_sum, flat, greedy, pairs, soft_values, softmax
+from jaxirl.baseline.newton import fisher_scoring, newton_on_values
+from jaxirl.baseline.planning import Floats, chain, discounted_sum, flat, greedy, pairs, soft_values
 from jaxirl.shapes import ByFeature, Transitions
 
 _BLAS = ThreadpoolController().select(user_api="blas")
 
 
 def maxent(
-    transitions: Transitions, counts: Floats, discount: float, features: ByFeature = None, prior: float | None = 10.0
+    transitions: Transitions,
+    counts: Floats,
+    discount: float,
+    features: ByFeature = None,
+    prior: float | None = 10.0,
+    method: str = "lbfgs",
 ) -> tuple[Floats, Floats, float]:
-    """The weights, the policy and the log-posterior under a Gaussian prior, by L-BFGS. `counts` is `[S, A]`."""
+    """The weights, the policy and the log-posterior under a Gaussian prior. `counts` is `[S, A]`.
+
+    `method` is "lbfgs" or "newton": Fisher scoring given features, and else Newton's method on the values.
+    """
+    if method not in ("lbfgs", "newton"):
+        raise ValueError(f"unknown method {method!r}; choose from lbfgs, newton")
     units = np.ones(len(counts)) if features is None else np.abs(features).reshape(-1, features.shape[-1]).max(0)
     units = np.where(units > 0, units, 1)
     scaled = None if features is None else features / units
     precision = 0.0 if prior is None else prior**-2.0
+    # NumPy and SciPy each bring a BLAS, whose idle threads fight: small fits would take 15 times as long.
+    with _BLAS.limit(limits=1 if len(counts) < 500 or sparse.issparse(transitions) else None):
+        if method == "lbfgs":
+            loss, weights, policy = _lbfgs(transitions, counts, discount, scaled, precision)
+        elif scaled is None:
+            loss, weights, policy, _ = newton_on_values(transitions, counts, discount, precision)
+        else:
+            loss, weights, policy, _ = fisher_scoring(transitions, counts, discount, scaled, precision)
+    return weights / units, policy, -loss
+
+
+def _lbfgs(
+    transitions: Transitions, counts: Floats, discount: float, scaled: ByFeature, precision: float
+) -> tuple[float, Floats, Floats]:
     # The log-likelihood is <counts, r> + <surplus, V>.
     surplus = discount * (flat(transitions).T @ counts.ravel()) - counts.sum(1)
     value, policy = np.zeros(len(counts)), counts
@@ -36,11 +61,10 @@ def maxent(
         likelihood = (counts * pairs(reward)).sum() + surplus @ value
         return precision * weights @ weights / 2 - likelihood, precision * weights - slope
 
-    # NumPy and SciPy each bring a BLAS, whose idle threads fight: small fits would take 15 times as long.
-    with _BLAS.limit(limits=1 if len(counts) < 500 or sparse.issparse(transitions) else None):
-        result = minimize(loss, np.zeros(len(units)), jac=True, method="L-BFGS-B", options={"maxiter": 10_000})
-    objective = -loss(result.x)[0]
-    return result.x / units, policy, objective
+    start = np.zeros(len(counts) if scaled is None else scaled.shape[-1])
+    weights = minimize(loss, start, jac=True, method="L-BFGS-B", options={"maxiter": 10_000}).x
+    least = loss(weights)[0]  # also leaves the policy of these weights
+    return least, weights, policy
 
 
 def cross_validate(
@@ -49,12 +73,13 @@ def cross_validate(
     discounts: Sequence[float],
     features: ByFeature = None,
     prior: float | None = 10.0,
+    method: str = "lbfgs",
 ) -> Floats:
     """Each discount's held-out log-likelihood, given each fold's counts."""
     total = np.sum(folds, axis=0)
 
     def held_out(counts: Floats, discount: float) -> float:
-        policy = maxent(transitions, total - counts, discount, features, prior)[1]
+        policy = maxent(transitions, total - counts, discount, features, prior, method)[1]
         return float(counts[counts > 0] @ np.log(policy[counts > 0]))
 
     return np.array([sum(held_out(counts, discount) for counts in folds) for discount in discounts])
