@@ -13,8 +13,8 @@ from jax import Array
 
 from jaxirl.errors import require, require_choice, require_count
 from jaxirl.inputs.demonstrations import ENDED, Codes, Demonstrations
-from jaxirl.irl import descent, maxent_values
-from jaxirl.irl.maxent_loss import Loss, MeasureLoss, VisitLoss, score_bytes
+from jaxirl.irl import descent, maxent_values, normal_equations
+from jaxirl.irl.maxent_loss import Loss, MeasureLoss, VisitLoss, lu_bytes, score_bytes
 from jaxirl.irl.maxent_paper import PaperMaxEnt
 from jaxirl.irl.method import Fit, Method, Problem
 from jaxirl.irl.priors import Prior
@@ -137,14 +137,15 @@ class MaxEnt(Method):
 
     def cell_bytes(self, dynamics: Dynamics, n_weights: int, steps: int | None) -> int:
         if self.may_use_values(dynamics, n_weights, steps):
-            return 16 * dynamics.nbytes + 48 * dynamics.n_states**2
-        directions = n_weights if self.uses_fisher(dynamics, n_weights, steps) else 1
-        return dynamics.nbytes + 4 * score_bytes(dynamics, directions + 2, steps) + 800 * n_weights
+            return 24 * dynamics.nbytes + normal_equations.factor_bytes(dynamics.storage)
+        fisher = self.uses_fisher(dynamics, n_weights, steps)
+        scores = 4 * score_bytes(dynamics, (n_weights if fisher else 1) + 2, steps)
+        return dynamics.nbytes + scores + lu_bytes(dynamics, steps, fisher) + 800 * n_weights
 
     def error_bytes(self, dynamics: Dynamics, n_weights: int, steps: int | None) -> int | None:
-        return (
-            6 * score_bytes(dynamics, n_weights, steps) + 48 * n_weights**2 if self.objective == "likelihood" else None
-        )
+        if self.objective != "likelihood":
+            return None
+        return 6 * score_bytes(dynamics, n_weights, steps) + lu_bytes(dynamics, steps, True) + 48 * n_weights**2
 
     def _loss(self, problem: Problem) -> Loss:
         kind = MeasureLoss if problem.start is not None else VisitLoss if self.objective == "occupancy" else Loss

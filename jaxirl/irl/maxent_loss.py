@@ -33,6 +33,12 @@ def score_bytes(dynamics: Dynamics, n_parameters: int, steps: int | None) -> int
     return 8 * n_parameters * dynamics.n_actions * dynamics.n_states * (steps or 1)
 
 
+def lu_bytes(dynamics: Dynamics, steps: int | None, every_score: bool) -> int:
+    """The dense matrix that a discounted model factors, and its factors."""
+    direct = dynamics.n_states <= (_SHARED_FACTOR_STATES if every_score else DIRECT_STATES)
+    return 24 * dynamics.n_states**2 if direct and steps is None else 0
+
+
 def gram(scores: Array, weights: Array) -> Array:
     """`sum weights * score score'` over everything but the scores' leading axis."""
     rows = lax.optimization_barrier((scores * jnp.sqrt(weights)).reshape(len(scores), -1))
