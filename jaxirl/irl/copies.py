@@ -1,6 +1,7 @@
 """Several copies of banded dynamics as one, so that a backup reads each probability once for all of them."""
 
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax.tree_util import register_dataclass
 
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.model.storage import Band
-from jaxirl.numerics.loops import sum_rows, sum_terms
+from jaxirl.numerics.loops import sum_rows
 
 MOST_COPIES = 8  # they fill one vector register. With more, XLA's loop is four times slower
 _MOST_TERMS = 256  # a backup is written out for every action and slot
@@ -36,7 +37,7 @@ class _Copies(Band):
         reach, n_states = max(map(abs, self.offsets)), self.probs.shape[-1]
         padded = lax.optimization_barrier(jnp.pad(value, reach * self.copies)).reshape(-1, self.copies)
         shifted = [padded[reach + offset : reach + offset + n_states] for offset in self.offsets]
-        rows = [sum_terms(lambda k, row=row: row[k, :, None] * shifted[k], len(shifted)) for row in self.probs]
+        rows = [reduce(jnp.add, map(jnp.multiply, row[..., None], shifted)) for row in self.probs]
         return jnp.stack([row.ravel() for row in rows])  # row by row, so that a maximum over them fuses
 
     def mix(self, policy: Array) -> Any:

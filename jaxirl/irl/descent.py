@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from jaxirl.numerics.linear import cholesky, cholesky_solve, largest, matmul
-from jaxirl.numerics.loops import iterate, select
+from jaxirl.numerics.loops import iterate, max_rows, select
 from jaxirl.shapes import Scalar
 
 _SUFFICIENT_DECREASE = 1e-4
@@ -35,6 +35,11 @@ class Descent(NamedTuple):
     length: Array  # how much of `direction` the next trial takes
     promised: Array  # the decrease that the last accepted direction predicted
     moved: Array  # how far that step moved the log-probabilities that matter
+
+
+def widest(table: Array) -> Array:
+    """`largest` of `[steps, A, S]`. Over the actions first, which vectorises."""
+    return max_rows(jnp.abs(table).swapaxes(0, 1)).max()
 
 
 def ridge_share(dtype: Any) -> float:
@@ -101,7 +106,7 @@ def minimise(
             direction = jnp.where(matmul(at.gradient, direction) > 0, -direction, -at.gradient / size)
             promised = jnp.maximum(-matmul(state.at.gradient, state.direction), promised / 1e4)
             length = jnp.minimum(1, 10 * jnp.maximum(largest(params), 1) / largest(direction))
-        moved = largest((at.log_policy - state.at.log_policy) * watched)
+        moved = widest((at.log_policy - state.at.log_policy) * watched)
         first = jnp.isinf(state.at.loss)
         return Descent(params, at, memory, direction, length, jnp.where(first, jnp.inf, promised), moved)
 

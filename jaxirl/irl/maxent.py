@@ -38,7 +38,7 @@ class _Search(NamedTuple):
     evaluate: Callable[[Array, Any], descent.Evaluation]
     start: Array
     direction: optax.GradientTransformation
-    decode: Callable[[Array], tuple[Array, ...]] = lambda params: (params,)
+    decode: Callable[[Array], tuple[Any, ...]] = lambda params: (params,)
     status: Scalar = Status.CONVERGED
 
 
@@ -158,7 +158,7 @@ class MaxEnt(Method):
         if exact and self.may_use_values(dynamics, *sizes):
             values = maxent_values.ValueLoss(model)  # any values belong to some reward, so any start will do
             newton = descent.scale_by_curvature(values.newton_step)
-            return _Search(values.with_hessian, values.start, newton, values.weights_and_log_policy)
+            return _Search(values.with_hessian, values.start, newton, values.weights_and_agent)
         start, status = model.feasible_start() if model.undiscounted else (model.start, Status.CONVERGED)
         if model.has_fisher and self.uses_fisher(dynamics, *sizes):
             return _Search(model.with_fisher, start, descent.scale_by_curvature(), status=status)

@@ -8,10 +8,11 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 from jax.scipy.special import logit
 
-from jaxirl.irl.descent import Evaluation, ridge
+from jaxirl.irl.descent import Evaluation, ridge, widest
 from jaxirl.irl.method import Problem
 from jaxirl.irl.priors import Prior
 from jaxirl.irl.rewards import RewardFunction, reward_model
+from jaxirl.irl.softmax import soften
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import cholesky, largest, matmul
 from jaxirl.numerics.loops import iterate
@@ -41,7 +42,7 @@ def lu_bytes(dynamics: Dynamics, steps: int | None, every_score: bool) -> int:
 
 def gram(scores: Array, weights: Array) -> Array:
     """`sum weights * score score'` over everything but the scores' leading axis."""
-    rows = lax.optimization_barrier((scores * jnp.sqrt(weights)).reshape(len(scores), -1))
+    rows = lax.optimization_barrier(scores * lax.optimization_barrier(jnp.sqrt(weights))).reshape(len(scores), -1)
     return matmul(rows, rows.T)
 
 
@@ -129,7 +130,7 @@ class Loss:
         else:
             _, q = finite.best_values(dynamics, reward, self.steps, discount, self.timescale.horizon, 1.0)
             q = q if self.deadline else q[:1]
-        log_policy = dynamics.restrict(jax.vmap(lambda q: backups.advantages(dynamics, q))(q), 0)
+        log_policy = jax.vmap(lambda q: soften(dynamics, q).log_policy)(q)
         return log_policy, self.misfit(reward, dynamics.live(q), log_policy, discount)
 
     def derivatives(self, params: Array, value: Array) -> tuple[Any, Any]:
@@ -146,7 +147,7 @@ class Loss:
 
     def noise(self, value: Array, log_policy: Array, penalty: Array) -> Array:
         """The rounding error of the loss."""
-        scale = largest(value) + largest(log_policy) * (self.steps or 1)
+        scale = largest(value) + widest(log_policy) * (self.steps or 1)
         return 16 * jnp.finfo(value.dtype).eps * (self.totals.sum() * scale + penalty)
 
     def _evaluation(

@@ -14,10 +14,10 @@ from jaxirl.inputs.demonstrations import Codes, Demonstrations
 from jaxirl.irl import copies
 from jaxirl.irl.method import Fit, Method, Problem
 from jaxirl.irl.rewards import linear_reward
+from jaxirl.irl.softmax import soften
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.model.storage import Dense
 from jaxirl.numerics.linear import matmul, rounding
-from jaxirl.numerics.loops import max_rows, sum_rows
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups
 from jaxirl.planning.timescale import LOOKAHEAD, Timescale
@@ -39,13 +39,6 @@ def lookahead(dynamics: Dynamics, reward: Array, horizon: Scalar) -> Array:
     if reward.ndim == 2:
         q = jnp.stack([lax.optimization_barrier(row.reshape(reward.shape)).ravel() for row in q])
     return q
-
-
-def _softmax(dynamics: Dynamics, q: Array) -> Array:
-    """`backups.soft_policy` without derivatives, and with each maximum and sum found once for all actions."""
-    q = dynamics.restrict(dynamics.live(q))
-    weights = lax.optimization_barrier(jnp.exp(q - lax.optimization_barrier(max_rows(q))))
-    return lax.optimization_barrier(weights * lax.optimization_barrier(1 / sum_rows(weights)))
 
 
 @dataclass(frozen=True)
@@ -94,8 +87,8 @@ class PaperMaxEnt(Method):
 
             def excess(weights: Array) -> Array:
                 reward = weights if features is None else matmul(features.T, weights)
-                q = lax.optimization_barrier(lookahead(world, reward, horizon))
-                chain = lax.optimization_barrier(world.under(_softmax(world, q)))
+                policy = soften(world, lookahead(world, reward, horizon)).policy
+                chain = lax.optimization_barrier(world.under(policy))
 
                 # Horner's rule sums the state distributions, each walk for as many steps as it is long.
                 def deeper(step: Array, visits: Array) -> Array:

@@ -10,20 +10,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxirl.irl.descent import Evaluation, ridge_share
 from jaxirl.irl.maxent_loss import Loss
-from jaxirl.irl.normal_equations import normal_solver
+from jaxirl.irl.normal_equations import is_narrow, normal_solver
+from jaxirl.irl.softmax import Softened, soften
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.loops import UNROLL_LIMIT, sum_rows
-from jaxirl.planning import backups, soft
+from jaxirl.planning import soft
 
 NEWTON_STATES = 1_024  # with more, the dense factorisations cost more than L-BFGS's many steps
 
 
 def suits(dynamics: Dynamics) -> bool:
-    return dynamics.is_regular and dynamics.n_states <= NEWTON_STATES and dynamics.table.shape[-2] <= UNROLL_LIMIT
+    cheap = dynamics.n_states <= NEWTON_STATES or is_narrow(dynamics.storage)
+    return dynamics.is_regular and cheap and dynamics.table.shape[-2] <= UNROLL_LIMIT
 
 
 class ValueLoss:
@@ -37,27 +39,26 @@ class ValueLoss:
             plan = soft.soft_plan(self.dynamics, loss.start, self.discount, undiscounted=loss.undiscounted)
             self.start = jnp.where(jnp.isfinite(plan.value).all(), plan.value, 0)
 
-    def weights_and_log_policy(self, params: Array) -> tuple[Array, Array]:
+    def weights_and_agent(self, params: Array) -> tuple[Array, Softened]:
         dynamics = self.dynamics
-        ahead = self.discount * dynamics.expect(dynamics.live(params))
-        top = backups.soft_max(replace(dynamics, ended=None), ahead, 1.0)
-        return params - dynamics.live(top), dynamics.restrict(ahead - top, 0)
+        agent = soften(dynamics, self.discount * dynamics.expect(dynamics.live(params)))
+        return params - dynamics.live(agent.value), agent
 
     def with_hessian(self, params: Array, inner: tuple[Array, Array]) -> Evaluation:
         def total(params: Array) -> tuple[Array, Any]:
-            weights, log_policy = self.weights_and_log_policy(params)
-            return self.loss.penalty(weights) - (self.loss.decisions[0] * log_policy).sum(), (weights, log_policy)
+            weights, agent = self.weights_and_agent(params)
+            return self.loss.penalty(weights) - (self.loss.decisions[0] * agent.log_policy).sum(), (weights, agent)
 
-        (loss, (weights, log_policy)), gradient = jax.value_and_grad(total, has_aux=True)(params)
-        policy, (table, own) = self.dynamics.restrict(jnp.exp(log_policy), 0), self.dynamics.slots()
-        ahead = self.discount * table.probs
-        mean = sum_rows(ahead * policy[:, None])
+        (loss, (weights, (_, policy, log_policy))), gradient = jax.value_and_grad(total, has_aux=True)(params)
+        table, own = self.dynamics.slots()
+        mean = lax.optimization_barrier(self.discount * table.mix(policy).probs[0])
         # The soft maximum curves the likelihood and, through the weight, the prior. Only convex terms are kept.
         pull = jnp.maximum(self.loss.totals[0] - jax.grad(self.loss.penalty)(weights), 0)
         prior_row = (own - mean) * jnp.sqrt(self.loss.prior.curvature(weights))
-        rows = jnp.concatenate([(ahead - mean) * jnp.sqrt(pull * policy)[:, None], prior_row[None]])
+        spread = (self.discount * table.probs - mean) * lax.optimization_barrier(jnp.sqrt(pull * policy))[:, None]
+        rows = jnp.concatenate(lax.optimization_barrier([spread, prior_row[None]]))
         value = self.dynamics.live(params)
-        noise = self.loss.noise(value, log_policy, loss)
+        noise = self.loss.noise(value, log_policy[None], loss)
         return Evaluation(loss, noise, gradient, rows, log_policy[None], (value, inner[1]))
 
     def newton_step(self, rows: Array, gradient: Array) -> Array:

@@ -26,9 +26,12 @@ def layout(rows: Storage) -> Blocks:
     return Blocks.covering(n_states, max(rows.offsets) - min(rows.offsets) if isinstance(rows, Band) else n_states)
 
 
+def is_narrow(rows: Storage) -> bool:
+    return 0 < layout(rows).reach <= BAND_REACH
+
+
 def on_host(rows: Storage) -> bool:
-    narrow = 0 < layout(rows).reach <= BAND_REACH
-    return rows.probs.shape[-1] > DENSE_STATES and type(rows) is not Dense and not narrow
+    return rows.probs.shape[-1] > DENSE_STATES and type(rows) is not Dense and not is_narrow(rows)
 
 
 def factor_bytes(rows: Storage) -> int:
