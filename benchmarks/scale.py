@@ -140,7 +140,7 @@ def backups() -> Iterator[Row]:
 
     def repeated(soft: bool, dynamics: Any, reward: Any, count: int) -> Any:
         def backup(_: Any, value: Any) -> Any:
-            q = jax.lax.optimization_barrier(steps.action_values(dynamics, reward, 0.9, value))
+            q = steps.action_values(dynamics, reward, 0.9, value)
             return steps.soft_max(dynamics, q, 1.0) if soft else steps.hard_max(dynamics, q)
 
         return jax.lax.fori_loop(0, count, backup, jax.numpy.zeros(dynamics.n_states))

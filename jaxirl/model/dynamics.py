@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,8 @@ class Dynamics:
     permitted: Mask = None  # [A, S], or None where every action is available
     can_end: bool = field(default=False, metadata={"static": True})
     member: Any = None  # in a stack, each one's number; so it has an axis only outside `vmap`
+
+    cell_axes: ClassVar[int] = 0  # that follow the state axis in values and tables
 
     @classmethod
     def from_dense(
@@ -324,6 +326,15 @@ class Dynamics:
     def matrix(self) -> Array:
         """A one-action chain's `[S, S']` matrix."""
         return sum((extra.block(self.n_states) for extra in self.extras), self.storage.matrix())
+
+    @property
+    def for_one(self) -> "Dynamics":
+        """The products for one cell's values, with no axis for cells."""
+        return self
+
+    def zeros(self, like: Array) -> Array:
+        """Values of 0, for a table such as the reward."""
+        return jnp.zeros((self.n_states, *like.shape[like.ndim - self.cell_axes :]), like.dtype)
 
     def restrict(self, q: Array, fill: float = -np.inf) -> Array:
         """Put `fill` at unavailable actions."""

@@ -40,11 +40,14 @@ class Layout(NamedTuple):
         return math.prod(self.shape) + self.overflow
 
     @property
+    def lookups(self) -> int:
+        """For one state, in one backup."""
+        return (self.kind is Table) * (self.shape[-3] if self.own_slots else 1) * self.shape[-2]
+
+    @property
     def cost(self) -> int:
         """Of one backup, in multiply-adds."""
-        n_actions, width, n_states = self.shape[-3:]
-        gathers = (self.kind is Table) * (n_actions if self.own_slots else 1)
-        return (n_actions + GATHER_COST * gathers) * width * n_states + OVERFLOW_COST * self.overflow
+        return math.prod(self.shape[-3:]) + GATHER_COST * self.lookups * self.shape[-1] + OVERFLOW_COST * self.overflow
 
     def _as_table(self, width: int, n_states: int) -> "Layout":
         """Or dense, where that is the cheaper."""

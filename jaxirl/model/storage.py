@@ -29,6 +29,10 @@ def _scatter(mass: Array, index: Slots, n_states: int) -> Array:
     return jnp.zeros(n_states, mass.dtype).at[jnp.ravel(index)].add(mass.ravel(), **_IN_BOUNDS)
 
 
+def _pad_states(array: Array, axis: int, reach: int) -> Array:
+    return jnp.pad(array, [(reach * (at == axis),) * 2 for at in range(array.ndim)])
+
+
 @dataclass(frozen=True)
 class Storage(ABC):
     """`probs[a, k, s]` is the chance that action a leads from state s to the successor in slot k."""
@@ -45,8 +49,18 @@ class Storage(ABC):
     @abstractmethod
     def push(self, flow: Array) -> Array: ...
 
+    @abstractmethod
+    def expect_columns(self, value: Array) -> Array:
+        """`expect` of each column of `value[S, cells]`."""
+
+    @abstractmethod
+    def push_columns(self, flow: Array) -> Array: ...
+
     def mix(self, policy: Array) -> Self:
         return replace(self, probs=sum_rows(self.probs * policy[:, None])[None])
+
+    def _for_columns(self) -> Self:
+        return replace(self, probs=self.probs[..., None])
 
     def pick(self, action: Array) -> Self:
         return replace(self, probs=pick_rows(self.probs, action)[None])
@@ -79,6 +93,14 @@ class Dense(Storage):
     def push(self, flow: Array) -> Array:
         return sum_rows(matmul(self.probs, flow[:, :, None])[:, :, 0])
 
+    def expect_columns(self, value: Array) -> Array:
+        # XLA would fold both transposes into the product, which then runs at half the speed.
+        rows = lax.optimization_barrier(jnp.broadcast_to(value.T, (len(self.probs), *value.T.shape)))
+        return lax.optimization_barrier(matmul(rows, self.probs)).swapaxes(1, 2)
+
+    def push_columns(self, flow: Array) -> Array:
+        return sum_rows(matmul(self.probs, flow))
+
     def matrix(self) -> Array:
         return self.probs[0].T
 
@@ -96,15 +118,25 @@ class Band(Storage):
 
     def expect(self, value: Array) -> Array:
         reach, n_states = max(map(abs, self.offsets)), len(value)
-        padded = lax.optimization_barrier(jnp.pad(value, reach))
+        padded = lax.optimization_barrier(_pad_states(value, 0, reach))
         shifted = [padded[reach + offset : reach + offset + n_states] for offset in self.offsets]
         return sum_terms(lambda k: self.probs[:, k] * shifted[k], len(self.offsets))
 
     def push(self, flow: Array) -> Array:
-        reach, n_states = max(map(abs, self.offsets)), flow.shape[-1]
-        mass = lax.optimization_barrier(jnp.pad(self.mix(flow).probs[0], ((0, 0), (reach, reach))))
+        reach, n_states = max(map(abs, self.offsets)), flow.shape[1]
+        mass = lax.optimization_barrier(_pad_states(self.mix(flow).probs[0], 1, reach))
         first = [reach - offset for offset in self.offsets]
         return sum_terms(lambda k: mass[k, first[k] : first[k] + n_states], len(first))
+
+    def expect_columns(self, value: Array) -> Array:
+        return self._for_columns().expect(value)
+
+    def push_columns(self, flow: Array) -> Array:
+        # Shifting the flows, not their products, keeps the copy to one row for each action.
+        reach, n_states = max(map(abs, self.offsets)), flow.shape[1]
+        probs, flow = map(lax.optimization_barrier, (_pad_states(self.probs, 2, reach), _pad_states(flow, 1, reach)))
+        rows = [slice(reach - offset, reach - offset + n_states) for offset in self.offsets]
+        return sum_rows(sum_terms(lambda k: probs[:, k, rows[k], None] * flow[:, rows[k]], len(rows)))
 
     def with_own_slot(self) -> tuple[Self, Array]:
         return self, jnp.broadcast_to(np.array(self.offsets)[:, None] == 0, self.probs.shape[-2:])
@@ -126,6 +158,17 @@ class Table(Storage):
 
     def push(self, flow: Array) -> Array:
         return _scatter(self.mix(flow).probs, self.index, flow.shape[-1])
+
+    def expect_columns(self, value: Array) -> Array:
+        def term(k: Any) -> Array:  # here the loop vectorises along the rows that are fetched
+            return self.probs[:, k, :, None] * value.at[self.index[:, k]].get(**_IN_BOUNDS)
+
+        return sum_terms(term, self.probs.shape[1])
+
+    def push_columns(self, flow: Array) -> Array:
+        mass = self.probs[..., None] * flow[:, None]
+        mass = sum_rows(mass) if len(self.index) == 1 else mass
+        return jnp.zeros_like(flow[0]).at[jnp.ravel(self.index)].add(mass.reshape(-1, flow.shape[-1]), **_IN_BOUNDS)
 
     def mix(self, policy: Array) -> Self:
         if len(self.index) == 1:

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.numerics.linear import largest, own_rounding, rounding
-from jaxirl.numerics.loops import max_rows, sum_rows
+from jaxirl.numerics.linear import noise, own_rounding, size
+from jaxirl.numerics.loops import max_rows, over_states, sum_rows
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.shapes import Scalar
 
@@ -32,29 +32,35 @@ class Plan(NamedTuple):
 
 def action_values(dynamics: Dynamics, reward: Array, discount: Scalar, value: Array) -> Array:
     """`Q = r + discount * P V`, for a reward `[S]` or `[A, S]`."""
-    return reward + discount * dynamics.expect(value)
+    # Fused into a maximum over actions, and then into each action's comparison with it, the product would repeat.
+    return lax.optimization_barrier(reward + discount * dynamics.expect(value))
 
 
 def hard_max(dynamics: Dynamics, q: Array) -> Array:
     return dynamics.live(max_rows(dynamics.restrict(q)))
 
 
+def soft_backup(dynamics: Dynamics, q: Array, temperature: Scalar) -> tuple[Array, Array]:
+    """`temperature * log sum exp(Q / temperature)`, shifted so that it cannot overflow; and its policy."""
+    q = dynamics.live(q)
+    top = lax.optimization_barrier(lax.stop_gradient(max_rows(dynamics.restrict(q))))
+    weights = _weights(dynamics, q, top, temperature)
+    total = lax.optimization_barrier(sum_rows(weights))
+    return dynamics.live(top + temperature * jnp.log(total)), weights / total
+
+
 def soft_max(dynamics: Dynamics, q: Array, temperature: Scalar) -> Array:
-    """`temperature * log sum exp(Q / temperature)`, shifted so that it cannot overflow."""
-    top = lax.stop_gradient(max_rows(dynamics.restrict(q)))
-    return dynamics.live(top + temperature * jnp.log(sum_rows(_weights(dynamics, q, top, temperature))))
+    return soft_backup(dynamics, q, temperature)[0]
 
 
 def soft_policy(dynamics: Dynamics, q: Array, temperature: Scalar = 1.0) -> Array:
-    q = dynamics.live(q)
-    weights = _weights(dynamics, q, lax.stop_gradient(max_rows(dynamics.restrict(q))), temperature)
-    return weights / sum_rows(weights)
+    return soft_backup(dynamics, q, temperature)[1]
 
 
 def advantages(dynamics: Dynamics, q: Array, temperature: Scalar = 1.0) -> Array:
     """The soft log-policy wherever an action is allowed. It stays finite where the policy underflows."""
     q = dynamics.live(q)
-    top = lax.stop_gradient(max_rows(dynamics.restrict(q)))
+    top = lax.optimization_barrier(lax.stop_gradient(max_rows(dynamics.restrict(q))))
     return (q - top) / temperature - jnp.log(sum_rows(_weights(dynamics, q, top, temperature)))
 
 
@@ -71,8 +77,9 @@ def greedy_policy(dynamics: Dynamics, q: Array, error: Scalar = 0.0) -> Array:
     """Split evenly among the actions that values with this `error` cannot tell from the best."""
     q = dynamics.restrict(dynamics.live(q))
     top = max_rows(q)
-    best = (q >= top - 2 * error - 16 * jnp.finfo(q.dtype).eps * jnp.abs(top)).astype(q.dtype)
-    return best / sum_rows(best)
+    # The barriers keep XLA from working a state's bar and share out again for each action.
+    best = q >= lax.optimization_barrier(top - 2 * error - 16 * jnp.finfo(q.dtype).eps * jnp.abs(top))
+    return best.astype(q.dtype) * lax.optimization_barrier(1 / sum_rows(best.astype(q.dtype)))
 
 
 def effective_horizon(discount: Scalar) -> Array:
@@ -82,25 +89,25 @@ def effective_horizon(discount: Scalar) -> Array:
 
 def residual_goal(value: Array, discount: Scalar, tolerance: Scalar) -> Array:
     """The residual at which to stop. Values below 1 get a tolerance relative to their size."""
-    allowed = tolerance * jnp.minimum(1, largest(value)) / effective_horizon(discount)
-    return jnp.maximum(allowed, rounding(value))
+    allowed = tolerance * jnp.minimum(1, size(value)) / effective_horizon(discount)
+    return jnp.maximum(allowed, noise(value))
 
 
 def unsettled(change: Array, value: Array, discount: Scalar, tolerance: Scalar) -> Array:
     """Whether some state's residual is large for its own scale, though lost in the rounding of the largest value."""
     own = own_rounding(value)
     large = jnp.abs(change) > jnp.maximum(8 * own, 2 * tolerance / effective_horizon(discount))
-    return (large & (own < rounding(value))).any()
+    return over_states("max", large & (own < noise(value)))
 
 
 def verdict(value: Array, residual: Array, discount: Scalar, tolerance: Scalar) -> tuple[Array, Array]:
     """The error bound and the status of values that have this residual."""
     steps = effective_horizon(discount)
-    noise = rounding(value) * steps
-    half_the_digits = jnp.sqrt(jnp.finfo(value.dtype).eps) * largest(value)
+    blur = noise(value) * steps
+    half_the_digits = jnp.sqrt(jnp.finfo(value.dtype).eps) * size(value)
     status = first_status(
-        (~jnp.isfinite(residual + noise), Status.NOT_FINITE),
-        (residual > 64 * rounding(value) + residual_goal(value, discount, tolerance), Status.ITERATION_LIMIT),
-        (noise > jnp.maximum(tolerance, half_the_digits), Status.PRECISION_LIMIT),
+        (~jnp.isfinite(residual + blur), Status.NOT_FINITE),
+        (residual > 64 * noise(value) + residual_goal(value, discount, tolerance), Status.ITERATION_LIMIT),
+        (blur > jnp.maximum(tolerance, half_the_digits), Status.PRECISION_LIMIT),
     )
-    return jnp.maximum(residual * steps, noise), status
+    return jnp.maximum(residual * steps, blur), status

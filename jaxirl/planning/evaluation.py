@@ -8,8 +8,8 @@ from jax import Array, lax
 from jax.scipy.linalg import lu_factor, lu_solve
 
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.numerics.linear import Operator, fixed_point, own_rounding
-from jaxirl.numerics.loops import iterate, sum_rows
+from jaxirl.numerics.linear import Operator, fixed_point, for_discounts, own_rounding, size
+from jaxirl.numerics.loops import iterate, once, over_states, sum_rows
 from jaxirl.shapes import Scalar
 
 # One right-hand side is faster by Krylov steps from about this many states on.
@@ -23,7 +23,7 @@ def chain_operator(chain: Dynamics, discount: Scalar) -> Operator:
 
 
 def total_mass(x: Array) -> Array:
-    return jnp.abs(x).sum()
+    return over_states("sum", jnp.abs(x))
 
 
 def chain_solvers(
@@ -31,7 +31,7 @@ def chain_solvers(
 ) -> tuple[Operator, Operator]:
     """Solvers of `(I - discount * P) x = b` and of its transpose, to a residual of `goal`."""
     chain, discount = lax.stop_gradient((chain, discount))
-    if chain.n_states <= direct_states:
+    if chain.n_states <= direct_states and not chain.cell_axes:
         matrix = chain.matrix()
         factors = lu_factor(jnp.eye(chain.n_states, dtype=matrix.dtype) - discount * matrix)
         return (lambda rhs: lu_solve(factors, rhs)), (lambda rhs: lu_solve(factors, rhs, trans=1))
@@ -49,13 +49,24 @@ def implicit_solve(system: Operator, rhs: Array, solve: Operator, transposed: Op
 def _refined(ahead: Operator, solve: Operator, earned: Array, guess: Array | None = None) -> Array:
     """Solve, and solve again for any residual that is large for its own state."""
 
-    def correct(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        value = state[0] + solve(state[1])
-        residual = earned + ahead(value) - value
-        return value, jnp.where(jnp.abs(residual) > 8 * own_rounding(value), residual, 0)
+    def measured(value: Array) -> tuple[Array, Array]:
+        residual = once(earned + ahead(value) - value, 1)
+        return value, jnp.where(jnp.abs(residual) <= 8 * own_rounding(value), 0, residual)
 
-    first = (jnp.zeros_like(earned), earned) if guess is None else (guess, earned + ahead(guess) - guess)
-    return iterate(correct, first, lambda state: (state[1] == 0).all(), 4)[0][0]
+    def correct(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        return measured(once(state[0] + solve(state[1]), 1))
+
+    first = (jnp.zeros_like(earned), earned) if guess is None else measured(guess)
+    return iterate(correct, first, lambda state: over_states("max", jnp.abs(state[1])) == 0, 4)[0][0]
+
+
+def _shared_guess(product: Operator, rhs: Array, discount: Scalar) -> tuple[Array | None, Scalar]:
+    """For columns that differ only in their discount: nearly all solutions, and the residual to refine them to."""
+    if rhs.shape[1:] != (1,):
+        return None, 0.0
+    guess = for_discounts(product, rhs[:, 0], discount)
+    guess = once(jnp.where(once(size(guess) * (1 - discount) <= 2 * total_mass(rhs)), guess, 0))  # unless it broke down
+    return guess, over_states("min", own_rounding(guess))
 
 
 def chain_values(chain: Dynamics, earned: Array, discount: Scalar, guess: Array | None = None) -> Array:
@@ -68,17 +79,25 @@ def policy_values(dynamics: Dynamics, policy: Array, reward: Array, discount: Sc
     chain = dynamics.under(policy)
     earned = dynamics.live(sum_rows(policy * reward))
     ahead = chain_operator(chain, discount)
-    solve, transposed = chain_solvers(chain, discount)
+    guess, goal = _shared_guess(lambda x: chain.for_one.expect(x)[0], earned, discount)
+    solve, transposed = chain_solvers(chain, discount, goal)
     fixed = chain_operator(*lax.stop_gradient((chain, discount)))
-    return implicit_solve(lambda value: value - ahead(value), earned, partial(_refined, fixed, solve), transposed)
+    earned = earned if guess is None else jnp.broadcast_to(earned, guess.shape)
+    return implicit_solve(lambda v: v - ahead(v), earned, partial(_refined, fixed, solve, guess=guess), transposed)
 
 
 def discounted_visits(dynamics: Dynamics, policy: Array, start: Array, discount: Scalar) -> Array:
     """Expected discounted visits `[A, S]`, from `d = start + discount * P_pi' d`."""
     chain = dynamics.under(policy)
-    solve, transposed = chain_solvers(chain, discount)
-    states = implicit_solve(lambda d: d - discount * chain.push(d[None]), start, transposed, solve)
-    return dynamics.live(states) * policy
+    guess, goal = _shared_guess(lambda x: chain.for_one.push(x[None]), start, discount)
+    solve, transposed = chain_solvers(chain, discount, len(start) ** 0.5 * goal)
+
+    def onward(visits: Array) -> Array:
+        return discount * chain.push(visits[None])
+
+    if guess is not None:
+        start, transposed = jnp.broadcast_to(start, guess.shape), partial(_refined, onward, transposed, guess=guess)
+    return dynamics.live(implicit_solve(lambda d: d - onward(d), start, transposed, solve)) * policy
 
 
 def uniform_policy(dynamics: Dynamics) -> Array:

@@ -1,13 +1,13 @@
 """Optimal discounted values: value iteration, policy iteration and what lies between."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.numerics.linear import fixed_point, largest, own_rounding
-from jaxirl.numerics.loops import argmax_rows, iterate, pick_rows
+from jaxirl.numerics.linear import Operator, fixed_point, own_rounding, size
+from jaxirl.numerics.loops import argmax_rows, iterate, once, over_states, pick_rows
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups
 from jaxirl.planning.backups import MAX_ITERATIONS, TOLERANCE, Plan
@@ -18,6 +18,8 @@ METHODS = ("auto", "value-iteration", "policy-iteration", "modified-policy-itera
 
 # Sweeps of a policy between backups. Krylov steps take over the slow cases of "auto", so it needs few.
 SWEEPS = {"auto": 6, "policy-iteration": 0, "modified-policy-iteration": 16}
+
+BACKUPS = 3  # in a round of columns, beside the one that tests for the end
 KRYLOV_DISCOUNT = 0.88
 KRYLOV_AFTER = 8
 KRYLOV_GAIN = 0.01
@@ -25,7 +27,7 @@ KRYLOV_GAIN = 0.01
 
 class _Iterate(NamedTuple):
     value: Array  # after a backup
-    action: Array  # greedy in that backup
+    action: Any  # greedy in that backup; columns find theirs only when they need it
     shift: Array  # the constant part of the backup's change
     residual: Array  # the size of the rest
     rounds: Array
@@ -43,14 +45,24 @@ def optimal_plan(
     """Solve `V = max_a r + discount * P V` below discount 1. Methods differ in how far they evaluate a policy."""
     dynamics, reward, discount = lax.stop_gradient((dynamics, reward, discount))
 
-    def backup(value: Array, rounds: Array) -> _Iterate:
-        q = dynamics.restrict(backups.action_values(dynamics, reward, discount, value))
-        q = lax.optimization_barrier(q)
+    def ahead(value: Array) -> Array:
+        return backups.action_values(dynamics, reward, discount, value)
+
+    def backup(value: Array, q: Array, rounds: Array) -> _Iterate:
         improved = backups.hard_max(dynamics, q)
         change = improved - value
         # MacQueen's bounds: where nothing ends, a constant change sums to a known offset.
-        shift = jnp.zeros_like(change[0]) if dynamics.can_end else (change.max() + change.min()) / 2
-        return _Iterate(improved, argmax_rows(q), shift, discount * largest(change - shift), rounds)
+        shift = (
+            jnp.zeros_like(change[0])
+            if dynamics.can_end
+            else (over_states("max", change) + over_states("min", change)) / 2
+        )
+        return _Iterate(
+            improved, None if dynamics.cell_axes else greedy(q), shift, discount * size(change - shift), rounds
+        )
+
+    def greedy(q: Array) -> Array:
+        return argmax_rows(dynamics.restrict(q))
 
     def estimate(state: _Iterate) -> Array:
         return state.value + discount * backups.effective_horizon(discount) * state.shift
@@ -58,29 +70,53 @@ def optimal_plan(
     def goal(state: _Iterate) -> Array:
         return backups.residual_goal(estimate(state), discount, tolerance)
 
+    def chain(action: Array) -> tuple[Operator, Array]:
+        earned = dynamics.live(reward if reward.ndim == 1 else pick_rows(reward, action))
+        return chain_operator(lax.optimization_barrier(dynamics.taking(action)), discount), earned
+
+    def slow(state: _Iterate) -> Array:
+        return (discount > KRYLOV_DISCOUNT) & (state.rounds >= KRYLOV_AFTER + 4 * dynamics.cell_axes)
+
+    def enough(state: _Iterate) -> Array:
+        return jnp.maximum(goal(state) / 2, KRYLOV_GAIN * state.residual)
+
     def evaluate(state: _Iterate) -> Array:
         if method == "value-iteration":
             return state.value
-        ahead = chain_operator(lax.optimization_barrier(dynamics.taking(state.action)), discount)
-        earned = dynamics.live(reward if reward.ndim == 1 else pick_rows(reward, state.action))
+        if dynamics.cell_axes:
+            return in_columns(state)
+        follow, earned = chain(state.action)
         if method == "policy-iteration":
-            return fixed_point(ahead, earned, state.value, goal(state) / 2, 10_000)
-        value = lax.fori_loop(0, SWEEPS[method], lambda _, value: earned + ahead(value), state.value)
+            return fixed_point(follow, earned, state.value, goal(state) / 2, 10_000)
+        value = lax.fori_loop(0, SWEEPS[method], lambda _, value: earned + follow(value), state.value)
         if method == "modified-policy-iteration":
             return value
-        slow = (discount > KRYLOV_DISCOUNT) & (state.rounds >= KRYLOV_AFTER)
-        enough = jnp.maximum(goal(state) / 2, KRYLOV_GAIN * state.residual)
-        return fixed_point(ahead, earned, value, enough, slow.astype(jnp.int32))
+        return fixed_point(follow, earned, value, enough(state), slow(state).astype(jnp.int32))
+
+    def in_columns(state: _Iterate) -> Array:
+        """Columns share a backup's reads, and not a sweep's, so they back up where a single cell sweeps."""
+        value = lax.fori_loop(0, BACKUPS, lambda _, value: backups.hard_max(dynamics, ahead(value)), state.value)
+        cycles = (slow(state) & ~done(state)).astype(jnp.int32)
+        return lax.cond(
+            cycles.any(), lambda: fixed_point(*chain(greedy(ahead(value))), value, enough(state), cycles), lambda: value
+        )
+
+    def one_round(state: _Iterate) -> _Iterate:
+        value = evaluate(state)
+        return backup(value, ahead(value), state.rounds + 1)
 
     def done(state: _Iterate) -> Array:
         return ~(state.residual > goal(state))
 
-    first = backup(jnp.zeros(dynamics.n_states, reward.dtype), jnp.int32(1))
-    last, _ = iterate(lambda state: backup(evaluate(state), state.rounds + 1), first, done, max_iterations - 1)
+    zeros = dynamics.zeros(reward)
+    earned_alone = jnp.broadcast_to(reward, (dynamics.n_actions, *zeros.shape))
+    first = backup(zeros, earned_alone, jnp.ones_like(discount, jnp.int32))
+    last, _ = iterate(one_round, first, done, max_iterations - 1)
     error, status = backups.verdict(estimate(last), last.residual, discount, tolerance)
 
     def measured(value: Array) -> tuple[Array, Array]:
-        return value, backups.action_values(dynamics, reward, discount, value)
+        value = once(value, 1)
+        return value, ahead(value)
 
     def settled(state: tuple[Array, Array]) -> Array:
         return ~backups.unsettled(backups.hard_max(dynamics, state[1]) - state[0], state[0], discount, tolerance)
@@ -92,5 +128,5 @@ def optimal_plan(
     )
     value, q = polished
     status = first_status((~settled(polished), Status.ITERATION_LIMIT), otherwise=status)
-    ties = jnp.minimum(discount * error, tolerance * jnp.minimum(1, largest(value)) + own_rounding(value))
+    ties = jnp.minimum(discount * error, tolerance * jnp.minimum(1, size(value)) + own_rounding(value))
     return Plan(value, backups.greedy_policy(dynamics, q, ties), error, last.rounds + more, status)

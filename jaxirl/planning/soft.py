@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.numerics.linear import largest, own_rounding, rounding
-from jaxirl.numerics.loops import iterate
+from jaxirl.numerics.linear import noise, own_rounding, size
+from jaxirl.numerics.loops import iterate, once
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups, reaching
 from jaxirl.planning.backups import TOLERANCE, Plan
@@ -35,7 +35,7 @@ def soft_plan(
 
     `undiscounted` is static, and must be true if the discount may be 1.
     """
-    guess = jnp.zeros(dynamics.n_states, reward.dtype) if guess is None else guess
+    guess = dynamics.zeros(reward) if guess is None else guess
     model, earned, factor, heat, guess = lax.stop_gradient((dynamics, reward, discount, temperature, guess))
     if undiscounted:
         # From the values of a policy that ends, every step rises, and keeps to such policies if values exist.
@@ -43,7 +43,7 @@ def soft_plan(
             factor == 1, lambda: ending_values(*reaching.without_forbidden(model, earned), factor == 1), lambda: guess
         )
     last, steps = _newton(model, earned, factor, heat, guess, tolerance, max_iterations, undiscounted)
-    error, status = backups.verdict(last.value, largest(last.change), factor, tolerance)
+    error, status = backups.verdict(last.value, size(last.change), factor, tolerance)
     value = differentiable(dynamics, reward, discount, temperature, last.value)
     q = backups.action_values(dynamics, reward, discount, value)
     if undiscounted:
@@ -95,9 +95,9 @@ def _newton(
     undiscounted: bool,
 ) -> tuple[_Point, Array]:
     def measured(value: Array, before: Array, polished: Array) -> _Point:
-        q = lax.optimization_barrier(backups.action_values(dynamics, reward, discount, value))
-        change = backups.soft_max(dynamics, q, temperature) - value
-        policy, trapped = backups.soft_policy(dynamics, q, temperature), jnp.array(False)
+        q = backups.action_values(dynamics, reward, discount, value)
+        backed_up, policy = backups.soft_backup(dynamics, q, temperature)
+        change, trapped = once(backed_up - value, 1), jnp.zeros_like(before, bool)
         if undiscounted:
             # The values never fall, so a loop that is left this rarely costs nothing, entropy included.
             likely = policy > jnp.clip(64 * own_rounding(value) / temperature, _RARELY, 0.01 / dynamics.n_actions)
@@ -105,22 +105,24 @@ def _newton(
         return _Point(value, change, policy, trapped, before, polished)
 
     def converged(point: _Point) -> Array:
-        size = largest(point.change)
-        stalled = (size >= point.before) & (size <= 64 * rounding(point.value))
-        return ~(size > backups.residual_goal(point.value, discount, tolerance)) | stalled | (point.polished > 0)
+        step = size(point.change)
+        stalled = (step >= point.before) & (step <= 64 * noise(point.value))
+        return ~(step > backups.residual_goal(point.value, discount, tolerance)) | stalled | (point.polished > 0)
 
-    def step(point: _Point) -> _Point:
+    def advance(point: _Point) -> _Point:
         polishing = converged(point)
         change = jnp.where(polishing & (jnp.abs(point.change) <= 8 * own_rounding(point.value)), 0, point.change)
-        size = largest(change)
+        step = size(change)
         # Solving more exactly than Newton's own error, about size squared, is wasted.
-        enough = size * jnp.minimum(0.01, size / temperature) * (discount < 1)
+        enough = step * jnp.minimum(0.01, step / temperature) * (discount < 1)
         enough = jnp.maximum(enough, backups.residual_goal(point.value, discount, tolerance) / 4 * ~polishing)
         solve, _ = chain_solvers(dynamics.under(point.policy), discount, enough)
-        return measured(point.value + solve(change), size, point.polished + polishing)
+        return measured(once(point.value + solve(change), 1), step, point.polished + polishing)
 
     def done(point: _Point) -> Array:
         rough = backups.unsettled(point.change, point.value, discount, tolerance) & (point.polished < _POLISHING_STEPS)
-        return (converged(point) & ~rough) | point.trapped.any()
+        return (converged(point) & ~rough) | (undiscounted and point.trapped.any())
 
-    return iterate(step, measured(guess, jnp.array(jnp.inf, guess.dtype), jnp.int32(0)), done, max_iterations)
+    cells = guess.shape[1:]
+    first = measured(guess, jnp.full(cells, jnp.inf, guess.dtype), jnp.zeros(cells, jnp.int32))
+    return iterate(advance, first, done, max_iterations)

@@ -33,7 +33,7 @@ class Task(NamedTuple):
 
     def finite_under(self, policy: Array) -> "Task":
         """An action that is never taken earns nothing, even where its reward is -inf."""
-        if policy.ndim == self.reward.ndim == 3:
+        if policy.ndim == self.reward.ndim == 3 + self.dynamics.cell_axes:
             policy, self = policy[: self.timescale.steps], self._replace(reward=self.reward[: self.timescale.steps])
         return self._replace(reward=jnp.where((self.reward == -jnp.inf) & (policy == 0), 0, self.reward))
 

@@ -58,10 +58,11 @@ class Caller:
     def __init__(self, job: Job, runtime: Runtime, device: Any, n_devices: int) -> None:
         self.runtime, self.device, self.vectorised = runtime, device, runtime.vectorised(device)
         free_bytes = FREE_BYTES.get(device.platform, FREE_BYTES["gpu"])
+        job = job if self.vectorised else job.together or job
         self.job = job = job.fused(FREE_BYTES["gpu"] if self.vectorised else _CALL_BYTES // 2)
         self.split = job.size == 1 and job.work_bytes > _SPLIT_BYTES and runtime.workers != 1
         self.placed: tuple[int, Any] = (-1, None)
-        self.width = min(max(_CALL_BYTES // job.io_bytes, 1), _CALL_CELLS)
+        self.width = job.columns or min(max(_CALL_BYTES // job.io_bytes, 1), _CALL_CELLS)
         if self.vectorised:
             cell_bytes = job.io_bytes + job.work_bytes
             share = max(job.size, job.like_size) / len(job.shared) / n_devices
@@ -106,7 +107,7 @@ class Caller:
         except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
             if not any(sign in repr(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory", "MemoryError")):
                 raise
-            if width == 1:
+            if width == 1 or self.job.columns:
                 raise InputError(f"this problem needs more memory than {self.device} has available") from error
             self.width = min(self.width, width // 2)
 
@@ -124,7 +125,7 @@ class Caller:
                 return array
             wider = aligned_empty((width, *array.shape[1:]), array.dtype)
             wider[: len(array)] = array
-            if self.vectorised:  # a loop stops short of the padding; `vmap` must not wait for it
+            if self.vectorised or self.job.columns:  # a loop stops short of the padding; these must not wait for it
                 wider[len(array) :] = array[-1]
             return wider
 

@@ -1,7 +1,6 @@
 """Which cells run together next, and the outputs so far."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from jaxirl.runtime.options import Runtime
 
 CHUNK_SECONDS = 2.0  # the most work that an interruption costs a thread
 _CHUNK_BYTES = 1 << 21  # outputs this small are still in cache when they are gathered
+_REMOTE_BYTES = 1 << 25
 _WINDOW_CHUNKS = 8
 
 
@@ -46,9 +46,11 @@ class Planner:
         for number, job in enumerate(self.jobs):
             waiting = np.flatnonzero(~self.done[number])
             if len(waiting) and (chunking := executor.chunking(number)):
-                apart: Any = [] if chunking.spans_environments else np.flatnonzero(np.diff(job.owners(waiting))) + 1
-                for run in np.split(waiting, apart):
+                for run in _runs(job, waiting, chunking.spans_environments):
                     yield from ((number, indices) for indices in _by_cost(job, run, chunking.width))
+                continue
+            if job.together:
+                yield from ((number, indices) for indices in self._whole_calls(job.together, waiting))
                 continue
             while len(waiting):
                 # Chunks shrink towards the end, so that the lanes finish together.
@@ -60,6 +62,20 @@ class Planner:
                 indices, waiting = waiting[:size], waiting[size:]
                 left -= len(indices)
                 yield number, indices
+
+    def _whole_calls(self, job: Job, waiting: Indices) -> Iterator[Indices]:
+        """The cells that share a call are the same whatever the chunks and workers."""
+        calls = [part for run in _runs(job, waiting) for part in _by_cost(job, run, job.columns)]
+        room = (_REMOTE_BYTES if self.runtime.client else _CHUNK_BYTES) // job.io_bytes
+        count = max(min(room, self.runtime.chunk_size or room) // job.columns, 1)
+        return (np.concatenate(calls[first : first + count]) for first in range(0, len(calls), count))
+
+
+def _runs(job: Job, waiting: Indices, whole: bool = False) -> list[Indices]:
+    """Split where the environment changes."""
+    if whole or len(job.shared) == 1:
+        return [waiting]
+    return np.split(waiting, np.flatnonzero(np.diff(job.owners(waiting))) + 1)
 
 
 def _by_cost(job: Job, waiting: Indices, width: int) -> Iterator[Indices]:

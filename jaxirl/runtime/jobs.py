@@ -32,6 +32,8 @@ class Job:
     keep: Keep | None = None  # reduces some cells' stacked outputs on the host
     environment: Callable[[Indices], Indices] | None = None  # each cell's; by default they are the slowest axis
     like_size: int = 0  # of an earlier job whose program this one should use again
+    together: "Job | None" = None  # a faster form for a device that would run the cells in turn
+    columns: int = 0  # if not 0, the kernel itself takes this many stacked cells
     callers: dict[Any, Any] = field(default_factory=dict, repr=False, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -49,8 +51,8 @@ class Job:
         """
         first = self.shared[0]
         varies = [any(each[at] is not part for each in self.shared) for at, part in enumerate(first)]
-        if not any(varies):
-            return replace(self, shared=[first])
+        if self.columns or not any(varies):
+            return replace(self, shared=self.shared if any(varies) else [first])
 
         def own(parts: tuple[Any, ...]) -> list[Any]:
             return [part if differs else None for part, differs in zip(parts, varies, strict=True)]

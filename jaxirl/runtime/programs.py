@@ -49,6 +49,8 @@ def compiler_options(platform: str, split: bool) -> dict[str, Any]:
 
 
 def batched(kernel: Kernel, vectorised: bool) -> Callable[[Any, Any, Array], Outputs]:
+    if hasattr(kernel, "width"):  # it takes stacked cells itself
+        return lambda shared, cells, _: kernel(shared, cells)
     one = jax.jit(lambda shared, cell: kernel(shared, cell))
 
     def program(shared: Any, cells: Any, count: Array) -> Outputs:

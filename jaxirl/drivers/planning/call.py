@@ -12,6 +12,7 @@ import xarray as xr
 from jaxirl.drivers import batches, padding
 from jaxirl.drivers.batches import Batch, Batched
 from jaxirl.drivers.gathering import as_models
+from jaxirl.drivers.planning import sharing
 from jaxirl.errors import distribution, require
 from jaxirl.inputs.arrays import Arranged, Matcher, arranged_policy
 from jaxirl.inputs.mdp import in_one_order
@@ -25,6 +26,11 @@ from jaxirl.runtime.running import run
 from jaxirl.shapes import ByPair, ByState, HostArray, Numbers
 
 _NEGLIGIBLE = 0.01  # of the weight that the discount leaves past a time limit
+_BACKUPS = 20  # about what a discounted cell takes
+
+
+def _padded(name: str, item: Batched, n_states: int) -> Batched:
+    return Batched(item.dims, padding.padded(item.values, n_states, zeros=name == "start")) if item.cell_shape else item
 
 
 class Call:
@@ -193,31 +199,36 @@ class Call:
                 )
                 require(covered >= (steps or 0), f"the {name} covers {covered} steps, not {steps}")
 
-    def run(self, kernel: Any, *settings: Any, keeps_policy: bool = False) -> Outputs:
-        first, batch, inputs = self.mdps[0].dynamics, self.batch, self.inputs
-        table_bytes = 8 * first.n_states * (first.n_actions + 1) * (self.timescale.steps or 1)
-        require_memory(
-            "the result", batch.size * (table_bytes if keeps_policy else table_bytes // (self.timescale.steps or 1))
-        )
-        dynamics = padding.for_batch([mdp.dynamics for mdp in self.mdps], batch.size * (self.timescale.steps or 20))
-        n_states = dynamics[0].n_states
-        inputs = {
-            name: Batched(item.dims, padding.padded(item.values, n_states, zeros=name == "start"))
-            if item.cell_shape
-            else item
-            for name, item in inputs.items()
-        }
-        table_bytes = table_bytes // first.n_states * n_states
+    def run(self, kernel: Any, *settings: Any, keeps_policy: bool = False, shares: bool = True) -> Outputs:
+        first, steps = self.mdps[0].dynamics, self.timescale.steps or 1
+        table_bytes = 8 * first.n_states * (first.n_actions + 1)
+        require_memory("the result", self.batch.size * table_bytes * (steps if keeps_policy else 1))
+        stationary = all(mdp.dynamics.n_steps is None for mdp in self.distinct)
+        stationary &= all(len(item.cell_shape) < 3 for item in self.inputs.values())
+
+        def compute(batch: Batch, inputs: dict[str, Batched]) -> Outputs:
+            backups = batch.size * (self.timescale.steps or _BACKUPS)
+            dynamics = padding.for_batch([mdp.dynamics for mdp in self.mdps], backups)
+            inputs = {name: _padded(name, item, dynamics[0].n_states) for name, item in inputs.items()}
+            job = self._job(kernel, [(each, *settings) for each in dynamics], batch, inputs)
+            job.together = sharing.together(job, batch, inputs, self.timescale) if shares else None
+            return run([job], self.runtime)[0]
+
+        backward = stationary and "reward" in self.inputs
+        return (backward and sharing.all_horizons(compute, self.batch, self.inputs)) or compute(self.batch, self.inputs)
+
+    def _job(self, kernel: Any, shared: list[Any], batch: Batch, inputs: dict[str, Batched]) -> Job:
+        first, steps, n_states = self.mdps[0].dynamics, self.timescale.steps, shared[0][0].n_states
+        table_bytes = 8 * n_states * (first.n_actions + 1) * (steps or 1)
         io_bytes = table_bytes + sum(8 * math.prod(item.cell_shape) for item in inputs.values())
-        work_bytes = dynamics[0].nbytes // first.n_actions + 6 * table_bytes
+        work_bytes = 12 * shared[0][0].layout.entries // first.n_actions + 6 * table_bytes
 
         def cost(indices: Indices) -> Any:
             return batch.take({"discount": inputs["discount"]}, indices)["discount"]
 
-        shared, cells = [(each, *settings) for each in dynamics], partial(batch.take, inputs)
-        keep = partial(padding.trimmed, first.n_states)
-        job = Job(kernel, shared, batch.size, cells, io_bytes, work_bytes, cost, 1 + 2**22 // io_bytes, keep)
-        return run([job], self.runtime)[0]
+        cells = partial(batch.take, inputs)
+        keep = None if n_states == first.n_states else partial(padding.trimmed, first.n_states)
+        return Job(kernel, shared, batch.size, cells, io_bytes, work_bytes, cost, 1 + 2**22 // io_bytes, keep)
 
     def dataset(self, kind: str, outputs: Outputs, settings: dict[str, Any]) -> xr.Dataset:
         coords = self.batch.coords | batches.scalar_coords(self.inputs)

@@ -12,7 +12,7 @@ from jaxirl.drivers.planning.call import Call
 from jaxirl.errors import require, require_choice, require_count
 from jaxirl.irl.outputs import key
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.numerics.linear import largest
+from jaxirl.numerics.linear import size
 from jaxirl.numerics.loops import sum_rows
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups, evaluation, finite, optimal, soft, solving
@@ -72,6 +72,7 @@ def solve(
         np.float64(tolerance),
         np.int32(min(limit, 2**31 - 1)),
         keeps_policy=True,
+        shares=method == "auto",
     )
     return call.dataset("solve", outputs, {"method": method, "tolerance": tolerance})
 
@@ -139,8 +140,12 @@ class _Solve:
         return tables | {"error_bound": plan.error, "iterations": plan.iterations, "status": plan.status}
 
 
-def _finite_status(values: Array) -> Array:
-    return first_status((~jnp.isfinite(values).all(), Status.NOT_FINITE))
+def _by_cell(dynamics: Dynamics, table: Array) -> Array:
+    return table.reshape(-1, *table.shape[table.ndim - dynamics.cell_axes :])
+
+
+def _finite_status(dynamics: Dynamics, table: Array) -> Array:
+    return first_status((~jnp.isfinite(size(_by_cell(dynamics, table))), Status.NOT_FINITE))
 
 
 @dataclass(frozen=True)
@@ -152,9 +157,9 @@ class _Evaluate:
         task = _task(dynamics, cell, self.timescale)
         value = solving.policy_values(task, policy)
         if self.timescale.steps:
-            return {"value/step/state": value, "status": _finite_status(value)}
-        q = backups.action_values(dynamics, task.finite_under(policy).reward, discount, value)
-        residual = largest(dynamics.live(sum_rows(policy * q) - value))
+            return {"value/step/state": value, "status": _finite_status(dynamics, value)}
+        earned = sum_rows(policy * task.finite_under(policy).reward)
+        residual = size(dynamics.live(earned + discount * dynamics.under(policy).expect(value)[0] - value))
         return {"value/state": value, "status": backups.verdict(value, residual, discount, backups.TOLERANCE)[1]}
 
 
@@ -168,8 +173,15 @@ class _Occupancy:
         name = _key("visits", self.by_step, "action", "state")
         if self.timescale.steps:
             visits = finite.forward(*problem, self.timescale.steps, cell["discount"], cell["horizon"])
-            return {name: visits if self.by_step else sum_rows(visits), "status": _finite_status(visits)}
+            return {name: visits if self.by_step else sum_rows(visits), "status": _finite_status(dynamics, visits)}
         visits = evaluation.discounted_visits(*problem, cell["discount"])
-        residual = dynamics.live(start + cell["discount"] * dynamics.push(visits)) - sum_rows(visits)
-        _, status = backups.verdict(visits.sum(), evaluation.total_mass(residual), cell["discount"], backups.TOLERANCE)
+        residual = dynamics.live(
+            start + cell["discount"] * dynamics.under(cell["policy"]).push(sum_rows(visits)[None])
+        ) - sum_rows(visits)
+        _, status = backups.verdict(
+            evaluation.total_mass(sum_rows(visits))[None],
+            evaluation.total_mass(residual),
+            cell["discount"],
+            backups.TOLERANCE,
+        )
         return {name: visits, "status": status}
