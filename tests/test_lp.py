@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from unittest import mock
 
 import jax
@@ -54,6 +57,21 @@ def test_large_programs_are_factored_on_the_host_once_a_step_and_only_for_unfini
     assert fit.converged.all()
     assert factors.call_count == fit.iterations.sum() < 2 * fit.iterations.max()
     assert not superlu._kept
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to pin a process")
+def test_the_host_solver_does_not_hang_on_one_core():
+    script = """
+import os
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+import jax, numpy as np
+from jaxirl.irl import superlu
+probs, states = np.ones((500, 1, 2_000), np.float32), np.arange(2_000)[None]
+solve = jax.jit(lambda probs, rhs: superlu.solver(states, probs, 12.0, 1.0, 1, True)(rhs))
+for _ in range(5):
+    assert (solve(probs, probs[0, 0]) == 1 / 512).all()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
 
 @pytest.mark.parametrize(("n_states", "offsets"), [(20, (-1, 0, 1)), (131, (-9, 0, 2, 30)), (401, (0, 1, 70))])

@@ -1,6 +1,7 @@
 """Sparse normal equations on the host: SuperLU factors them in one callback, and later ones solve."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.buffer_callback import buffer_callback
 from scipy import sparse
 
 from jaxirl.numerics.linear import Operator
@@ -54,13 +56,25 @@ def solver(successors: Array, probs: Array, shift: Scalar, inflation: float, sol
                 del _kept[int(ticket)]
         return solution.astype(dtype)[:, None].view(np.uint16)
 
-    def on_host(callback: Any, like: Any, *arguments: Any) -> Any:
-        return jax.pure_callback(
-            callback, jax.ShapeDtypeStruct(like.shape, like.dtype), *arguments, vmap_method="sequential"
-        )
+    ticket = _on_host(factor, np.int32(0), needed, successors, bits(probs), bits(shift))
+    return lambda rhs: lax.bitcast_convert_type(_on_host(substitute, bits(rhs), ticket, bits(rhs)), dtype)
 
-    ticket = on_host(factor, np.int32(0), needed, successors, bits(probs), bits(shift))
-    return lambda rhs: lax.bitcast_convert_type(on_host(substitute, bits(rhs), ticket, bits(rhs)), dtype)
+
+def _on_host(function: Callable[..., Any], like: Any, *arguments: Any) -> Any:
+    """`pure_callback` queues a copy of its arguments behind the running program, which on one core can hang for ever.
+
+    So a CPU hands over its own buffers, which `function` must not keep.
+    """
+    shape = jax.ShapeDtypeStruct(like.shape, like.dtype)
+
+    def in_place(_: Any, out: Any, *buffers: Any) -> None:
+        np.asarray(out)[...] = function(*map(np.asarray, buffers))
+
+    return lax.platform_dependent(
+        *map(jnp.asarray, arguments),
+        cpu=buffer_callback(in_place, shape, vmap_method="sequential"),
+        default=lambda *arguments: jax.pure_callback(function, shape, *arguments, vmap_method="sequential"),
+    )
 
 
 def _factors(successors: HostArray, probs: HostArray, shift: HostArray, inflation: float) -> Any:
