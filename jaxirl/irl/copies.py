@@ -13,6 +13,7 @@ from jaxirl.model.dynamics import Dynamics
 from jaxirl.model.storage import Band
 from jaxirl.numerics.loops import sum_rows
 
+FEWEST_COPIES = 4  # fewer gain nothing
 MOST_COPIES = 8  # they fill one vector register. With more, XLA's loop is four times slower
 _MOST_TERMS = 256  # a backup is written out for every action and slot
 
@@ -25,19 +26,24 @@ def interleaved(dynamics: Dynamics, copies: int) -> Dynamics:
     """State `s * copies + c` is state s of copy c. It serves backups and `under(policy).push`, and nothing else."""
     band: Any = dynamics.storage
     ended, permitted = jax.tree.map(lambda mask: jnp.repeat(mask, copies, -1), (dynamics.ended, dynamics.permitted))
-    return replace(dynamics, storage=_Copies(band.probs, band.offsets, copies), ended=ended, permitted=permitted)
+    by_state = lax.optimization_barrier(jnp.moveaxis(band.probs, -1, 0))
+    return replace(
+        dynamics, storage=_Copies(band.probs, band.offsets, by_state, copies), ended=ended, permitted=permitted
+    )
 
 
 @register_dataclass
 @dataclass(frozen=True)
 class _Copies(Band):
+    by_state: Array  # [S, A, K]: a backup reads one stream, where A * K would fight over the cache
     copies: int = field(metadata={"static": True})
 
     def expect(self, value: Array) -> Array:
         reach, n_states = max(map(abs, self.offsets)), self.probs.shape[-1]
         padded = lax.optimization_barrier(jnp.pad(value, reach * self.copies)).reshape(-1, self.copies)
         shifted = [padded[reach + offset : reach + offset + n_states] for offset in self.offsets]
-        rows = [reduce(jnp.add, map(jnp.multiply, row[..., None], shifted)) for row in self.probs]
+        by_action = ([self.by_state[:, a, k, None] * x for k, x in enumerate(shifted)] for a in range(len(self.probs)))
+        rows = [reduce(jnp.add, terms) for terms in by_action]
         return jnp.stack([row.ravel() for row in rows])  # row by row, so that a maximum over them fuses
 
     def mix(self, policy: Array) -> Any:

@@ -18,6 +18,7 @@ from jaxirl.irl.softmax import soften
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.model.storage import Dense
 from jaxirl.numerics.linear import matmul, rounding
+from jaxirl.numerics.loops import select
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups
 from jaxirl.planning.timescale import LOOKAHEAD, Timescale
@@ -68,6 +69,11 @@ class PaperMaxEnt(Method):
         left = demos.lengths[demos.episode] - demos.step
         return np.where(demos.step % horizon == 0, np.minimum(left, horizon), 0), steps + 1
 
+    def cell_bytes(self, dynamics: Dynamics, n_weights: int, steps: int | None) -> int:
+        chain = dynamics.nbytes // dynamics.n_actions
+        tables = 8 * (4 * dynamics.n_actions + (steps or 1)) * dynamics.n_states
+        return 2 * dynamics.nbytes + self.restarts * (2 * chain + tables + 32 * n_weights)
+
     def first_weights(self, n_features: int) -> np.ndarray:
         return np.random.default_rng(self.seed).random((self.restarts, n_features))
 
@@ -77,16 +83,18 @@ class PaperMaxEnt(Method):
         require(features is None or features.ndim == 2, "maxent-paper takes state features, not state-action ones")
         walks = jnp.where(counts[1:].any(), counts[1:].sum(), 1)
         starts, seen = counts.sum(1) / walks, counts.sum((0, 1)) / walks
+        # A product into which XLA has folded a transpose takes a slower kernel.
+        by_state, by_feature = lax.optimization_barrier((problem.given_features, features))
         optimiser = optax.sgd(self.rate)
 
-        def climb(weights: Array) -> tuple[Array, Array]:
-            """From weights `[F]`, or `[F, restarts]` side by side."""
-            width = weights[0].size
-            world = dynamics if weights.ndim == 1 else copies.interleaved(dynamics, width)
+        def climb(first: Array, width: int) -> tuple[Array, Array]:
+            """The weights `[restarts, F]` and their gaps. Restarts queue for steps, `width` of them side by side."""
+            world = dynamics if width == 1 else copies.interleaved(dynamics, width)
             begun, visited = lax.optimization_barrier((jnp.repeat(longer, width, -1), jnp.repeat(seen, width)))
+            total = len(first) * self.steps
 
             def excess(weights: Array) -> Array:
-                reward = weights if features is None else matmul(features.T, weights)
+                reward = weights if features is None else matmul(by_state, weights)
                 policy = soften(world, lookahead(world, reward, horizon)).policy
                 chain = lax.optimization_barrier(world.under(policy))
 
@@ -95,33 +103,34 @@ class PaperMaxEnt(Method):
                     return begun[horizon - step] + world.live(chain.push(visits[None]))
 
                 gap = (lax.fori_loop(1, horizon, deeper, begun[horizon]) - visited).reshape(reward.shape)
-                return gap if features is None else matmul(features, gap)
+                return gap if features is None else lax.optimization_barrier(matmul(by_feature, gap))
 
-            def step(_: Array, state: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
-                gradient = excess(state[0])
-                updates, memory = optimiser.update(gradient, state[1])
-                return jnp.asarray(optax.apply_updates(state[0], updates)), memory, gradient
+            def turn(number: Array, queue: tuple[Array, Array]) -> tuple[Array, Array]:
+                front = jax.tree.map(lambda x: x[:width], queue)
+                gradient = excess(front[0][0])[None] if width == 1 else excess(lax.optimization_barrier(front[0].T)).T
+                stepped = optax.apply_updates(front[0], optimiser.update(gradient, optimiser.init(front[0]))[0])
+                due = number * width + jnp.arange(width)[:, None] < total  # the last turn may have places to spare
+                front = select(due, (stepped, gradient), front)
+                return jax.tree.map(lambda x, served: jnp.concatenate([x[width:], served]), queue, front)
 
-            weights, _, gradient = lax.fori_loop(0, self.steps, step, (weights, optimiser.init(weights), weights))
-            return weights, jnp.abs(gradient).sum(0)
+            turns = -(-total // width)
+            weights, gradient = (jnp.roll(x, turns * width, 0) for x in lax.fori_loop(0, turns, turn, (first, first)))
+            return weights, jnp.abs(gradient).sum(1)
 
-        def climb_on_cpu(first: Array) -> tuple[Array, Array]:
+        def alone(first: Array) -> tuple[Array, Array]:
+            weights, gaps = climb(first[None], 1)
+            return weights[0], gaps[0]
+
+        def on_cpu(first: Array) -> tuple[Array, Array]:
             """Restarts share their reading of the table where that pays."""
-            if type(dynamics.storage) is Dense:
-                return jax.vmap(climb)(first)
-            if not copies.can_interleave(dynamics) or self.restarts < 4:
-                return lax.map(climb, first)
-            groups = -(-self.restarts // copies.MOST_COPIES)
-            padded = jnp.pad(first, ((0, -self.restarts % groups), (0, 0))).reshape(groups, -1, first.shape[1])
-            weights, gaps = lax.map(climb, padded.swapaxes(1, 2))
-            return weights.swapaxes(1, 2).reshape(-1, first.shape[1])[: self.restarts], gaps.ravel()[: self.restarts]
+            if copies.can_interleave(dynamics) and self.restarts >= copies.FEWEST_COPIES:
+                return climb(first, min(self.restarts, copies.MOST_COPIES))
+            return jax.vmap(alone)(first) if type(dynamics.storage) is Dense else lax.map(alone, first)
 
         longer = lax.cumsum(starts, reverse=True)  # [L]: starts of the walks with at least L states
         first: Any = self.first_weights(dynamics.n_states if features is None else len(features))
         first = first if problem.initial is None else jnp.asarray(first).at[0].set(problem.initial)
-        weights, gaps = lax.platform_dependent(
-            jnp.asarray(first, counts.dtype), cpu=climb_on_cpu, default=jax.vmap(climb)
-        )
+        weights, gaps = lax.platform_dependent(jnp.asarray(first, counts.dtype), cpu=on_cpu, default=jax.vmap(alone))
         best = jnp.argmin(gaps)
         reward = linear_reward(features, weights[best])
         q = lookahead(dynamics, reward, horizon)
