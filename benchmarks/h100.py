@@ -24,6 +24,7 @@ from jax import lax
 from jax.experimental import topologies
 
 import jaxirl as ji
+from jaxirl.benchmark.jobs import analyse
 from jaxirl.drivers.fitting.cases import DISCOUNTS
 from jaxirl.numerics.loops import sparing_tests
 from jaxirl.runtime import calls, programs
@@ -85,7 +86,7 @@ class StandIn:
         leaves, structure = jax.tree.flatten(arguments)
         shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.sharding) for x in leaves)
         with self.compiling:
-            needed = _device_bytes(kernel, structure, shapes)
+            needed, on_host = _memory_needs(kernel, structure, shapes)
 
         def call(shared: Any, cells: Any, count: int) -> Any:
             tally, width = self.tally, len(jax.tree.leaves(cells)[0])
@@ -100,7 +101,7 @@ class StandIn:
             tally.turns = max(tally.turns, self.turns)
             return outputs
 
-        return programs.Program(call, needed)
+        return programs.Program(call, needed, on_host)
 
     @functools.cache  # noqa: B019  (it lives as long as the process)
     def _counted(self, kernel: Any) -> Callable[..., Any]:
@@ -131,8 +132,8 @@ class StandIn:
 
 
 @functools.cache
-def _device_bytes(kernel: Any, structure: Any, shapes: Any) -> int:
-    return programs.device_bytes(programs.lowered(kernel, True, False, "gpu", structure.unflatten(shapes))[0].compile())
+def _memory_needs(kernel: Any, structure: Any, shapes: Any) -> tuple[int, int]:
+    return programs.memory_needs(programs.lowered(kernel, True, False, "gpu", structure.unflatten(shapes))[0].compile())
 
 
 def jobs() -> dict[str, Callable[..., Any]]:
@@ -159,6 +160,7 @@ def jobs() -> dict[str, Callable[..., Any]]:
         "sweep, lp": partial(ji.sweep, method="lp"),
         "sweep, maxent with features": partial(ji.sweep, "objectworld-linear", "maxent"),
         "sweep, maxent-paper": partial(ji.sweep, method="maxent-paper"),
+        f"fuse, {own}": partial(ji.fuse, analyse, garnets, discount=DISCOUNTS),
         "explore, aceirl, 50 seeds, 2 rounds": partial(ji.explore, "four-paths", max_samples=40),
     }
 

@@ -14,7 +14,7 @@ import jaxirl as ji
 from benchmarks.processes import Row, probe
 from jaxirl.benchmark.measure import timed
 from jaxirl.drivers.sweeping import cells
-from jaxirl.runtime import calls
+from jaxirl.runtime import calls, programs
 
 README_EXAMPLE = """
 mdp = ji.envs.make("machine")
@@ -50,7 +50,7 @@ def host_time() -> Iterator[Row]:
             return program_for(kernel, *details)
         names = ("error_count", "value_loss", "validation_error", "objective")
         outputs = dict.fromkeys(names, np.zeros(8192)) | {"status": np.zeros(8192, np.int32)}
-        return mock.Mock(call=lambda *_: outputs, device_bytes=0)
+        return programs.Program(lambda *_: outputs)
 
     with mock.patch.multiple(calls, program_for=instant, free_memory=lambda _: 8e10):
         ji.sweep(environments=1, batching="vmap", progress=False)

@@ -108,7 +108,7 @@ def jaxdp(mdps: Sequence[ji.MDP], discounts: Sequence[float]) -> Rival:
 
 def planning(options: Options) -> Case:
     mdps = environments("gridworld-hard")
-    rivals = [quantecon(mdps, DISCOUNTS, 10), mdpsolver(mdps, DISCOUNTS, 10), jaxdp(mdps, DISCOUNTS)]
+    rivals = [quantecon(mdps, DISCOUNTS, 20), mdpsolver(mdps, DISCOUNTS, 10), jaxdp(mdps, DISCOUNTS)]
     return replace(jobs.planning(mdps, DISCOUNTS, options), rivals=rivals)
 
 

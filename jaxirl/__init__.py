@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jaxirl.drivers.fitting.cross_validation import cross_validate
     from jaxirl.drivers.fitting.fit import fit
     from jaxirl.drivers.fitting.reuse import score, transfer
+    from jaxirl.drivers.fusing import fuse
     from jaxirl.drivers.planning.solvers import evaluate, occupancy, solve
     from jaxirl.drivers.sweeping.measures import Outcome
     from jaxirl.drivers.sweeping.sweep import sweep, sweep_cell
@@ -60,6 +61,7 @@ _HOMES = {
     "evaluate": "drivers.planning.solvers",
     "explore": "drivers.exploring.explore",
     "fit": "drivers.fitting.fit",
+    "fuse": "drivers.fusing",
     "load": "files.results",
     "occupancy": "drivers.planning.solvers",
     "read_features": "files.models",
@@ -75,9 +77,9 @@ _HOMES = {
 __all__ = [
     "LP", "MDP", "AceIRL", "Cloning", "Demonstrations", "Dynamics", "Explorer", "Fit", "InputError", "Knowledge",
     "MaxEnt", "Method", "Occupancy", "Outcome", "Prior", "Problem", "RewardFunction", "Strategy", "Timescale",
-    "baseline", "cross_validate", "distances", "envs", "evaluate", "explore", "fit", "kernels", "load", "occupancy",
-    "plot", "read_features", "read_log", "read_model", "save", "score", "solve", "sweep", "sweep_cell", "theory",
-    "transfer",
+    "baseline", "cross_validate", "distances", "envs", "evaluate", "explore", "fit", "fuse", "kernels", "load",
+    "occupancy", "plot", "read_features", "read_log", "read_model", "save", "score", "solve", "sweep", "sweep_cell",
+    "theory", "transfer",
 ]  # fmt: skip
 
 

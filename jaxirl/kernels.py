@@ -237,7 +237,8 @@ def value_loss(dynamics: Dynamics, policy: Table, reward: Reward, discount: Scal
 def width(visits: Table, delta: Scalar = 0.1, r_max: Scalar = 1.0, *, clip: bool = True) -> Table:
     """AceIRL's reward uncertainty C (Definition C.12), from `visits[H, S, A]`."""
     chex.assert_rank(visits, 3)
-    return bounds.width(_floats(visits), delta, r_max, clip)
+    # In the layout of the kernels on either side, so that XLA cancels the transposes.
+    return flip(bounds.width(flip(_floats(visits)), delta, r_max, clip))
 
 
 @jax.jit

@@ -105,3 +105,28 @@ def test_a_new_size_seldom_compiles():
         expected = baseline.policy_iteration(mdp.dynamics.to_sparse(), mdp.reward, 0.95)[0]
         np.testing.assert_allclose(ji.solve(mdp, discount=0.95).value, expected, atol=1e-7)
     assert compilations.count <= before + 1
+
+
+def test_a_users_function_is_fused_over_environments_and_settings():
+    mdps, scale = [mixed(kind, 0) for kind in ("band", "own")], [1.0]
+
+    def analyse(mdp, discount, length):
+        plan = ji.kernels.optimal_values(mdp.dynamics, scale[0] * mdp.reward, discount, horizon=4, length=length)
+        return {"value": ("state", plan.value[0]), "last": plan.value[length - 1] @ mdp.start, "status": plan.status}
+
+    def expected(steps):
+        return [baseline.backward(mdp.dynamics.to_dense(), mdp.reward, steps, 0.5)[0][0] for mdp in mdps]
+
+    result = ji.fuse(analyse, mdps, discount=0.5, length=[2, 3], chunk_size=3)
+    assert result.value.dims == ("environment", "length", "state") and result.converged.all()
+    np.testing.assert_allclose(result.value.sel(length=3), expected(3))
+    np.testing.assert_allclose(result["last"].sel(length=2), np.mean(expected(1), 1))
+    scale[0] = 2.0  # the function has changed, though it is the same object
+    xr.testing.assert_allclose(ji.fuse(analyse, mdps, discount=0.5, length=[2, 3]).value, 2 * result.value)
+    for wrong, message in (
+        (lambda mdp: mdp.reward, "must return a dict"),
+        (lambda mdp: {"state": 0}, "a plain name of its own"),
+        (lambda mdp: {"reward": (("action", "state"), mdp.reward)}, r"shape \[40, 2\], for dimensions"),
+    ):
+        with pytest.raises(ji.InputError, match=message):
+            ji.fuse(wrong, mdps)

@@ -7,6 +7,7 @@ from oracles import finite_difference, random_transitions
 
 import jaxirl as ji
 from jaxirl import baseline, kernels
+from jaxirl.numerics.logarithm import log_from_one
 
 
 @pytest.mark.parametrize("size", [3, 11])  # LU, then Krylov steps
@@ -132,3 +133,11 @@ def test_the_log_policy_stays_finite_in_float32_and_the_likelihood_differentiate
         assert kernels.log_likelihood(switch, np.array([0.0, 1]), given, horizon=3) == pytest.approx(
             expected.sum(), rel=1e-5
         )
+
+
+def test_the_vectorised_logarithm_matches_numpys(x64):
+    rng = np.random.default_rng(0)
+    x = np.concatenate([1 + 10.0 ** rng.uniform(-16, 1, 9999), 10.0 ** rng.uniform(0, 308, 9999), [1, 2, 2**0.5]])
+    np.testing.assert_array_max_ulp(np.asarray(jax.jit(log_from_one)(x)), np.log(x), 2)
+    np.testing.assert_equal(np.asarray(log_from_one(np.array([np.inf, np.nan]))), [np.inf, np.nan])
+    assert jax.grad(jax.grad(log_from_one))(4.0) == -1 / 16

@@ -110,7 +110,7 @@ def widths(monkeypatch):
             seen.append(width)
             return program.call(shared, cells, count)
 
-        return programs.Program(call, program.device_bytes)
+        return programs.Program(call, program.device_bytes, program.host_bytes)
 
     monkeypatch.setattr(calls, "program_for", recording)
     return seen

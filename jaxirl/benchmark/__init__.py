@@ -74,7 +74,9 @@ def paper(options: Options) -> Suite:
     )
     for env in ("double-chain", "four-paths"):
         suite[f"AceIRL.paper, {env}, 50 seeds"] = partial(jobs.exploration, env, 50, 50, 5, options)
-    return suite | {"fused kernels, 100 states, 10 x 20": partial(jobs.fused, options)}
+    for name, own_vmap in (("fuse", False), ("the same kernels under jax.vmap", True)):
+        suite[f"{name}, 100 states, 10 x 20"] = partial(jobs.fused, own_vmap, options)
+    return suite
 
 
 def wide(options: Options, families: dict[str, Callable[[], MDP]] = FAMILIES) -> Suite:

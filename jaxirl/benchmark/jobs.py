@@ -13,15 +13,17 @@ from jaxirl import baseline, kernels
 from jaxirl.benchmark.measure import Case, Rival, numpy_rival
 from jaxirl.drivers.fitting import cases
 from jaxirl.drivers.fitting.cases import DISCOUNTS
+from jaxirl.drivers.fusing import Environment
 from jaxirl.drivers.sweeping import cells as sweep_cells
 from jaxirl.drivers.sweeping.experts import experts
 from jaxirl.inputs.mdp import MDP
 from jaxirl.planning.timescale import Timescale
 from jaxirl.runtime.options import Runtime
-from jaxirl.shapes import ByPair, ByState, Numbers
+from jaxirl.shapes import Numbers
 
 Options = dict[str, Any]
 
+_FUSED_HORIZON = 20
 _DENSE_ENTRIES = 1_000_000  # past this the dense form of sparse dynamics is never the faster
 
 
@@ -298,39 +300,47 @@ def kernel(name: str, mdp: MDP, options: Options) -> Case:
     return Case(on_device(options, jax.jit(ours), mdp.dynamics, *arguments), [numpy_rival(theirs, forms(mdp), 1)])
 
 
-def fused(options: Options) -> Case:
-    """Values, soft values, occupancies and AceIRL's bound for 10 environments and 20 discounts."""
-    mdps, horizon = [ji.envs.make("gridworld-simple", seed) for seed in range(10)], 20
+def analyse(mdp: Any, discount: Numbers) -> dict[str, Any]:
+    """Values, soft values, occupancies and AceIRL's bound."""
+    soft = kernels.soft_values(mdp.dynamics, mdp.reward, discount)
+    seen = kernels.occupancy(mdp.dynamics, soft.policy, mdp.start, horizon=_FUSED_HORIZON)
+    return {
+        "best": kernels.optimal_values(mdp.dynamics, mdp.reward, discount).value,
+        "soft": soft.value,
+        "seen": seen.sum((0, 2)),
+        "bound": kernels.error_bound(mdp.dynamics, kernels.width(1e8 * seen))[0].max(1),
+    }
 
-    def analyse(dynamics: Any, start: ByState, reward: ByPair, discount: Numbers) -> Any:
-        plan, soft = (
-            kernels.optimal_values(dynamics, reward, discount),
-            kernels.soft_values(dynamics, reward, discount),
-        )
-        seen = kernels.occupancy(dynamics, soft.policy, start, horizon=horizon)
-        return (
-            plan.value,
-            soft.value,
-            seen.sum((0, 2)),
-            kernels.error_bound(dynamics, kernels.width(1e8 * seen))[0].max(1),
-        )
 
-    def numpy(form: Any, mdp: MDP, discount: float) -> Any:
+def _windy(seed: int) -> MDP:
+    """A gridworld in which each state has its own chance of a move at random."""
+    mdp = ji.envs.make("gridworld-simple", seed)
+    moves, wind = mdp.dynamics.to_dense(), np.random.default_rng(seed).uniform(0, 0.3, (len(mdp.reward), 1, 1))
+    return MDP(ji.Dynamics.from_dense((1 - wind) * moves + wind * moves.mean(1, keepdims=True)), mdp.reward, mdp.start)
+
+
+def fused(own_vmap: bool, options: Options) -> Case:
+    """`analyse` for 10 environments with their own dynamics and 20 discounts: by `fuse`, or under `jax.vmap`."""
+    mdps = [_windy(seed) for seed in range(10)]
+
+    def one(form: Any, mdp: MDP, discount: float) -> Any:
         soft, policy = baseline.soft_values(form, mdp.reward, discount)
-        seen = baseline.occupancy(form, policy, mdp.start, horizon=horizon)
+        seen = baseline.occupancy(form, policy, mdp.start, horizon=_FUSED_HORIZON)
         bound = baseline.error_bound(form, baseline.width(1e8 * seen))
-        return (
-            baseline.modified_policy_iteration(form, mdp.reward, discount)[0],
-            soft,
-            seen.sum((0, 2)),
-            bound[0].max(1),
-        )
+        best = baseline.modified_policy_iteration(form, mdp.reward, discount)[0]
+        return best, bound[0].max(1), seen.sum((0, 2)), soft
 
-    program = jax.jit(jax.vmap(jax.vmap(analyse, (None, None, None, 0)), (None, None, 0, None)))
-    call = on_device(
-        options, program, mdps[0].dynamics, mdps[0].start, np.stack([m.reward for m in mdps]), np.array(DISCOUNTS)
-    )
+    def numpy(each: Sequence[Any]) -> Any:
+        return [one(form, mdp, discount) for form, mdp in zip(each, mdps, strict=True) for discount in DISCOUNTS]
+
+    call = partial(ji.fuse, analyse, mdps, discount=DISCOUNTS, **options)
+    if own_vmap:
+        tables = (np.stack([getattr(mdp, name) for mdp in mdps]) for name in ("reward", "start"))
+        stacked = Environment(ji.Dynamics.stack([mdp.dynamics for mdp in mdps]), *tables, None, None)  # type: ignore
+        call = on_device(
+            options, jax.jit(jax.vmap(jax.vmap(analyse, (None, 0)), (0, None))), stacked, np.array(DISCOUNTS)
+        )
     return Case(
-        lambda: np.stack(call(), 2),
-        [numpy_rival(lambda form: [numpy(form, *cell) for cell in product(mdps, DISCOUNTS)], forms(mdps[0]))],
+        lambda: np.stack([np.asarray(table) for _, table in sorted(call().items())], 2),
+        [numpy_rival(numpy, zip(*map(forms, mdps), strict=True))],
     )

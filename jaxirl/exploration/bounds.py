@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import matmul
+from jaxirl.numerics.logarithm import log_from_one
 from jaxirl.numerics.loops import argmax_rows, iterate, select
 from jaxirl.planning import backups, finite
 from jaxirl.planning.evaluation import one_hot_policy
@@ -30,7 +31,7 @@ def remaining(like: Array, r_max: Scalar = 1.0) -> Array:
 
 def unit_width(visits: Array, delta: Scalar, r_max: Scalar = 1.0) -> Array:
     """`2 (H - h) r_max sqrt(2 log(24 S A H n^2 / delta))`: the width before it is divided by `sqrt(n)`."""
-    log_term = jnp.log(24 * visits.size / delta) + 2 * jnp.log(jnp.maximum(visits, 1))
+    log_term = jnp.log(24 * visits.size / delta) + 2 * log_from_one(jnp.maximum(visits, 1))
     return 2 * remaining(visits, r_max) * jnp.sqrt(2 * log_term)
 
 

@@ -42,6 +42,12 @@ def by_name(outputs: Mapping[str, Any]) -> dict[str, Any]:
     return {parse(key)[0]: value for key, value in outputs.items()}
 
 
+def named_axes(name: str, value: Any) -> tuple[Dims, Array]:
+    """From an array, or a pair of its dimensions' names and the array."""
+    dims, value = value if isinstance(value, tuple) else ([f"{name}_{at}" for at in range(np.ndim(value))], value)
+    return (dims,) if isinstance(dims, str) else tuple(dims), jnp.asarray(value)
+
+
 def _sizes(method: Method, problem: Problem) -> dict[str, int | None]:
     dynamics, features = problem.dynamics, problem.given_features
     n_features = dynamics.n_states if features is None else features.shape[-1]
@@ -69,8 +75,8 @@ def extra_outputs(method: Method, problem: Problem, extras: Mapping[str, Any]) -
     for name, value in extras.items():
         free = name.isidentifier() and name not in (*_DIMS, *_TAKEN) and not name.endswith("status")
         require(free, f"{method.name} returned an extra called {name!r}; give it a plain name that no other output has")
-        dims, value = value if isinstance(value, tuple) else ([f"{name}_{at}" for at in range(np.ndim(value))], value)
-        outputs.append(_labelled(method, problem, name, value, [(dims,) if isinstance(dims, str) else tuple(dims)]))
+        dims, value = named_axes(name, value)
+        outputs.append(_labelled(method, problem, name, value, [dims]))
     return dict(outputs)
 
 

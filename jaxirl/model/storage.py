@@ -17,6 +17,7 @@ from jaxirl.numerics.linear import matmul
 from jaxirl.numerics.loops import pick_rows, sum_rows, sum_terms
 from jaxirl.shapes import Slots
 
+_CACHED_STATES = 1 << 12  # with more, storing what was looked up costs more than vectorising gains
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -30,7 +31,9 @@ def _scatter(mass: Array, index: Slots, n_states: int) -> Array:
 
 
 def _pad_states(array: Array, axis: int, reach: int) -> Array:
-    return jnp.pad(array, [(reach * (at == axis),) * 2 for at in range(array.ndim)])
+    """As a step of its own: a loop that pads as it computes, or reads, does not vectorise."""
+    widths = [(reach * (at == axis),) * 2 for at in range(array.ndim)]
+    return lax.optimization_barrier(jnp.pad(lax.optimization_barrier(array), widths))
 
 
 @dataclass(frozen=True)
@@ -118,13 +121,13 @@ class Band(Storage):
 
     def expect(self, value: Array) -> Array:
         reach, n_states = max(map(abs, self.offsets)), len(value)
-        padded = lax.optimization_barrier(_pad_states(value, 0, reach))
+        padded = _pad_states(value, 0, reach)
         shifted = [padded[reach + offset : reach + offset + n_states] for offset in self.offsets]
         return sum_terms(lambda k: self.probs[:, k] * shifted[k], len(self.offsets))
 
     def push(self, flow: Array) -> Array:
         reach, n_states = max(map(abs, self.offsets)), flow.shape[1]
-        mass = lax.optimization_barrier(_pad_states(self.mix(flow).probs[0], 1, reach))
+        mass = _pad_states(self.mix(flow).probs[0], 1, reach)
         first = [reach - offset for offset in self.offsets]
         return sum_terms(lambda k: mass[k, first[k] : first[k] + n_states], len(first))
 
@@ -134,7 +137,7 @@ class Band(Storage):
     def push_columns(self, flow: Array) -> Array:
         # Shifting the flows, not their products, keeps the copy to one row for each action.
         reach, n_states = max(map(abs, self.offsets)), flow.shape[1]
-        probs, flow = map(lax.optimization_barrier, (_pad_states(self.probs, 2, reach), _pad_states(flow, 1, reach)))
+        probs, flow = _pad_states(self.probs, 2, reach), _pad_states(flow, 1, reach)
         rows = [slice(reach - offset, reach - offset + n_states) for offset in self.offsets]
         return sum_rows(sum_terms(lambda k: probs[:, k, rows[k], None] * flow[:, rows[k]], len(rows)))
 
@@ -153,6 +156,8 @@ class Table(Storage):
         return self.index
 
     def expect(self, value: Array) -> Array:
+        if len(value) > _CACHED_STATES and len(self.index) == len(self.probs):  # each lookup serves one product
+            return self.expect_columns(value[:, None])[..., 0]
         reached = _gather(value, self.index)
         return sum_terms(lambda k: self.probs[:, k] * reached[:, k], self.probs.shape[1])
 

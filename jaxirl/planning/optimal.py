@@ -1,5 +1,6 @@
 """Optimal discounted values: value iteration, policy iteration and what lies between."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -74,32 +75,27 @@ def optimal_plan(
         earned = dynamics.live(reward if reward.ndim == 1 else pick_rows(reward, action))
         return chain_operator(lax.optimization_barrier(dynamics.taking(action)), discount), earned
 
-    def slow(state: _Iterate) -> Array:
-        return (discount > KRYLOV_DISCOUNT) & (state.rounds >= KRYLOV_AFTER + 4 * dynamics.cell_axes)
-
-    def enough(state: _Iterate) -> Array:
-        return jnp.maximum(goal(state) / 2, KRYLOV_GAIN * state.residual)
-
     def evaluate(state: _Iterate) -> Array:
         if method == "value-iteration":
             return state.value
-        if dynamics.cell_axes:
-            return in_columns(state)
+        if dynamics.cell_axes:  # columns share a backup's reads, and not a sweep's, so they back up instead
+            value = lax.fori_loop(0, BACKUPS, lambda _, value: backups.hard_max(dynamics, ahead(value)), state.value)
+            return hastened(state, value, lambda: chain(greedy(ahead(value))))
         follow, earned = chain(state.action)
         if method == "policy-iteration":
             return fixed_point(follow, earned, state.value, goal(state) / 2, 10_000)
         value = lax.fori_loop(0, SWEEPS[method], lambda _, value: earned + follow(value), state.value)
-        if method == "modified-policy-iteration":
-            return value
-        return fixed_point(follow, earned, value, enough(state), slow(state).astype(jnp.int32))
+        return value if method == "modified-policy-iteration" else hastened(state, value, lambda: (follow, earned))
 
-    def in_columns(state: _Iterate) -> Array:
-        """Columns share a backup's reads, and not a sweep's, so they back up where a single cell sweeps."""
-        value = lax.fori_loop(0, BACKUPS, lambda _, value: backups.hard_max(dynamics, ahead(value)), state.value)
-        cycles = (slow(state) & ~done(state)).astype(jnp.int32)
-        return lax.cond(
-            cycles.any(), lambda: fixed_point(*chain(greedy(ahead(value))), value, enough(state), cycles), lambda: value
-        )
+    def hastened(state: _Iterate, value: Array, policy: Callable[[], tuple[Operator, Array]]) -> Array:
+        """A cycle of Krylov steps for the cells that converge slowly."""
+        slow = (discount > KRYLOV_DISCOUNT) & (state.rounds >= KRYLOV_AFTER + 4 * dynamics.cell_axes) & ~done(state)
+
+        def cycle() -> Array:
+            enough = jnp.maximum(goal(state) / 2, KRYLOV_GAIN * state.residual)
+            return fixed_point(*policy(), value, enough, slow.astype(jnp.int32))
+
+        return lax.cond(slow.any(), cycle, lambda: value)
 
     def one_round(state: _Iterate) -> _Iterate:
         value = evaluate(state)

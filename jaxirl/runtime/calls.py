@@ -61,6 +61,7 @@ class Caller:
         job = job if self.vectorised else job.together or job
         self.job = job = job.fused(FREE_BYTES["gpu"] if self.vectorised else _CALL_BYTES // 2)
         self.split = job.size == 1 and job.work_bytes > _SPLIT_BYTES and runtime.workers != 1
+        self.n_devices = n_devices
         self.placed: tuple[int, Any] = (-1, None)
         self.width = job.columns or min(max(_CALL_BYTES // job.io_bytes, 1), _CALL_CELLS)
         if self.vectorised:
@@ -68,7 +69,7 @@ class Caller:
             share = max(job.size, job.like_size) / len(job.shared) / n_devices
             in_one_call = 2 * min(math.ceil(share), _FREE_CELLS) - 1
             wanted = max(share / _CHUNKS_PER_DEVICE, in_one_call, min(free_bytes / cell_bytes, _FREE_CELLS))
-            host = limits.available_memory() / (_HOST_COPIES * n_devices * job.io_bytes)
+            host = self._host_room() / job.io_bytes
             fits = _power_of_two(min(wanted, _VMAP_CELLS, host, free_memory(device) / cell_bytes))
             self.width = min(fits, runtime.chunk_size or fits)
 
@@ -79,6 +80,10 @@ class Caller:
             if device not in job.callers:
                 job.callers[device] = cls(job, runtime, device, n_devices)
             return job.callers[device]  # type: ignore[no-any-return]
+
+    def _host_room(self) -> float:
+        """For one call's inputs and outputs."""
+        return max(limits.available_memory() / (_HOST_COPIES * self.n_devices), 1)
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
@@ -91,12 +96,13 @@ class Caller:
         while self.vectorised:
             with self._scope(), self._narrowing(self.width):
                 arguments = self._arguments(np.zeros(1, np.int64), 0, self.width)
-                needed = program_for(self.job.kernel, True, self.split, self.device, arguments).device_bytes
+                program = program_for(self.job.kernel, True, self.split, self.device, arguments)
                 with _turns[self.device]:
-                    room = _DEVICE_SHARE * free_memory(self.device)
-                if needed <= room or self.width == 1:
+                    excess = program.device_bytes / max(_DEVICE_SHARE * free_memory(self.device), 1)
+                excess = max(excess, program.host_bytes / self._host_room())
+                if excess <= 1 or self.width == 1:
                     return Chunking(self.width, len(self.job.shared) == 1)
-                self.width = _power_of_two(self.width * room / needed)
+                self.width = _power_of_two(self.width / excess)
         return None
 
     @contextmanager

@@ -36,6 +36,7 @@ compilations = Compilations()
 class Program:
     call: Any = None  # of the shared inputs, stacked cells, and how many of those are real
     device_bytes: int = 0  # that one call needs, by the compiler's count
+    host_bytes: int = 0  # the same for its inputs and outputs alone
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -93,9 +94,11 @@ def lowered(kernel: Kernel, vectorised: bool, split: bool, platform: str, argume
     return result, calls_back
 
 
-def device_bytes(compiled: Any) -> int:
+def memory_needs(compiled: Any) -> tuple[int, int]:
+    """On the device, and on the host."""
     figures = compiled.memory_analysis()
-    return sum(getattr(figures, f"{part}_size_in_bytes", 0) for part in ("argument", "output", "temp"))
+    inputs, outputs, work = (getattr(figures, f"{part}_size_in_bytes", 0) for part in ("argument", "output", "temp"))
+    return inputs + outputs + work, inputs + outputs
 
 
 _programs: dict[Any, Program] = {}
@@ -131,7 +134,8 @@ def program_for(kernel: Kernel, vectorised: bool, split: bool, device: Any, argu
                 compiled = source and stored.compile_and_save(source, None if calls_back else path)
                 compilations.count += 1
                 compilations.seconds += time.perf_counter() - began
-            program.device_bytes = device_bytes(compiled) if compiled and vectorised else 0
+            if compiled and vectorised:
+                program.device_bytes, program.host_bytes = memory_needs(compiled)
             program.call = compiled or functools.partial(_cell_by_cell, kernel)
     return program
 
