@@ -77,7 +77,8 @@ class StandIn:
         fields = " ".join(f"{name}: {value}" for name, value in LIMITS.items())
         spec = f'gpu_device_info {{{fields}}} platform_name: "CUDA" dnn_version_info {{major: 9 minor: 10}}'
         card = topologies.get_topology_desc(platform="cuda", target_config=spec, topology="1x1x1").devices[0]
-        self.sharding, self.tally, self.turns = jax.sharding.SingleDeviceSharding(card), Tally(), 0
+        self.sharding = jax.NamedSharding(jax.sharding.Mesh([card], "card"), jax.P())
+        self.tally, self.turns = Tally(), 0
         self.compiling = threading.Lock()
 
     def __call__(self, kernel: Any, vectorised: bool, split: bool, device: Any, arguments: Any) -> programs.Program:

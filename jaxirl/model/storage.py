@@ -17,7 +17,6 @@ from jaxirl.numerics.linear import matmul
 from jaxirl.numerics.loops import pick_rows, sum_rows, sum_terms
 from jaxirl.shapes import Slots
 
-_CACHED_STATES = 1 << 12  # with more, storing what was looked up costs more than vectorising gains
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -156,7 +155,7 @@ class Table(Storage):
         return self.index
 
     def expect(self, value: Array) -> Array:
-        if len(value) > _CACHED_STATES and len(self.index) == len(self.probs):  # each lookup serves one product
+        if len(self.index) == len(self.probs):  # a lookup that serves one product is not worth storing
             return self.expect_columns(value[:, None])[..., 0]
         reached = _gather(value, self.index)
         return sum_terms(lambda k: self.probs[:, k] * reached[:, k], self.probs.shape[1])

@@ -22,7 +22,7 @@ _FOLDED_STATES = 1_024  # its reductions of one long vector do not vectorise eit
 sparing_tests = jax.make_user_context(None)
 
 
-def _spares_tests() -> bool:
+def spares_tests() -> bool:
     return bool(jax.default_backend() != "cpu" if sparing_tests.value is None else sparing_tests.value)
 
 
@@ -48,7 +48,7 @@ def iterate(
     first = (state, jnp.int32(0))
     if (flags := going(first)).ndim:
         return lax.while_loop(lambda carry: going(carry).any(), masked, (state, jnp.zeros_like(flags, jnp.int32)))
-    if stride > 1 and _spares_tests():
+    if stride > 1 and spares_tests():
         return lax.while_loop(going, lambda carry: lax.fori_loop(0, stride, lambda _, x: masked(x), carry), first)
     return lax.while_loop(going, advanced, first)
 

@@ -9,11 +9,12 @@ from jax.scipy.linalg import lu_factor, lu_solve
 
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import Operator, fixed_point, for_discounts, own_rounding, size
-from jaxirl.numerics.loops import iterate, once, over_states, sum_rows
+from jaxirl.numerics.loops import iterate, once, over_states, spares_tests, sum_rows
 from jaxirl.shapes import Scalar
 
 # One right-hand side is faster by Krylov steps from about this many states on.
 DIRECT_STATES = 96
+_GPU_DIRECT_STATES = 256  # there Krylov steps also cost round trips to the host, and a factorisation none
 
 _MAX_CYCLES = 10_000
 
@@ -31,6 +32,7 @@ def chain_solvers(
 ) -> tuple[Operator, Operator]:
     """Solvers of `(I - discount * P) x = b` and of its transpose, to a residual of `goal`."""
     chain, discount = lax.stop_gradient((chain, discount))
+    direct_states = max(direct_states, _GPU_DIRECT_STATES * spares_tests())
     if chain.n_states <= direct_states and not chain.cell_axes:
         matrix = chain.matrix()
         factors = lu_factor(jnp.eye(chain.n_states, dtype=matrix.dtype) - discount * matrix)
