@@ -128,10 +128,19 @@ def large_planning(family: str, n_states: int, discounts: Sequence[float], optio
 
 
 def ace(env: str, options: Options) -> Case:
-    from benchmarks.ace_cvxpy import ace_optimum
+    """Both stop at a relative gap of 1e-3. Only Clarabel's own time counts, not CVXPY's setting up of the problem."""
+    from benchmarks.ace_cvxpy import ace_problem
+
+    problem = ace_problem(*jobs.ace_instance(env), 50.0)
+
+    def clarabel() -> Timed:
+        optimum = problem.solve(
+            solver="CLARABEL", warm_start=False, tol_gap_rel=1e-3, tol_gap_abs=0.0, tol_feas=1e-3, tol_ktratio=1e-3
+        )
+        return Timed(optimum, problem.solver_stats.solve_time)
 
     return replace(
-        jobs.ace(env, options), rivals=[Rival("CVXPY", [partial(ace_optimum, *jobs.ace_instance(env), 50.0)], 100)]
+        jobs.ace(env, options), rivals=[Rival("Clarabel", [clarabel], 100)], agree=partial(np.isclose, rtol=2e-3)
     )
 
 

@@ -17,8 +17,11 @@ from threadpoolctl import threadpool_limits
 import jaxirl as ji
 from benchmarks.peers import large_mdp
 from benchmarks.processes import Row, command, probe
+from jaxirl.benchmark import environments
 from jaxirl.benchmark.jobs import on_device
 from jaxirl.benchmark.measure import timed
+from jaxirl.cli.benchmark import level_field
+from jaxirl.drivers.fitting.cases import DISCOUNTS
 from jaxirl.planning import backups as steps
 from jaxirl.runtime.programs import compiler_options
 
@@ -47,8 +50,15 @@ def start_up() -> Iterator[Row]:
 
 
 def cores() -> Iterator[Row]:
-    seconds = [timed(lambda n=n: ji.sweep(workers=n, progress=False)) for n in (1, 2)]
-    yield "the default sweep, two cores over one", seconds[0] / seconds[1], "1.7"
+    mdps = environments("gridworld-hard")
+    jobs = {
+        "the default sweep": partial(ji.sweep, progress=False),
+        "planning, 10 x 20": partial(ji.solve, mdps, discount=DISCOUNTS),
+    }
+    for name, job in jobs.items():
+        with level_field(1):
+            alone = timed(job)
+        yield f"{name}, two cores over one", alone / timed(job), "1.7"
 
 
 def cells() -> Iterator[Row]:
@@ -70,7 +80,8 @@ out.update(seconds=now() - began, result=grid.nbytes / 1e9)
 
 
 def states() -> Iterator[Row]:
-    build = "from benchmarks.peers import large_mdp, DISCOUNTS\nmdp = large_mdp({!r}, {})\n"
+    build = "import os\nos.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
+    build += "from benchmarks.peers import large_mdp, DISCOUNTS\nmdp = large_mdp({!r}, {})\n"
     solve = """
 plan = ji.solve(mdp, discount=DISCOUNTS, tolerance=1e-6)
 assert plan.converged.all()
@@ -83,9 +94,10 @@ out.update(size=mdp.dynamics.nbytes / 1e9, result=plan.nbytes / 1e9)
     fit = """
 policy = ji.solve(mdp, discount=0.9, temperature=1.0).policy
 demos = ji.envs.simulate(mdp, policy, episodes=mdp.dynamics.n_states // 4, length=20)
-ji.fit(mdp, demos.subset(demos.episode == 0), discount=0.1, prior=1.0)
+method = ji.MaxEnt(optimiser="lbfgs")  # the same steps at both sizes
+ji.fit(mdp, demos.subset(demos.episode == 0), method, discount=0.1, prior=1.0)
 began = now()
-fit = ji.fit(mdp, demos, discount=0.9, prior=1.0)
+fit = ji.fit(mdp, demos, method, discount=0.9, prior=1.0)
 assert fit.converged
 out.update(step=(now() - began) / int(fit.iterations))
 """

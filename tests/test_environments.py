@@ -130,3 +130,17 @@ def test_a_users_function_is_fused_over_environments_and_settings():
     ):
         with pytest.raises(ji.InputError, match=message):
             ji.fuse(wrong, mdps)
+
+
+def test_padding_leaves_a_fit_with_features_as_it_is():
+    class Unpadded(ji.MaxEnt):
+        pass
+
+    def fitted(size, method):
+        mdp = ji.envs.make("garnet", states=size, actions=2)
+        log = ji.envs.simulate(mdp, np.full((size, 2), 0.5), episodes=20, length=5)
+        return ji.fit(mdp, log, method, features=np.stack([mdp.reward, mdp.reward**2], -1), discount=0.9)
+
+    xr.testing.assert_allclose(fitted(11, ji.MaxEnt()), fitted(11, Unpadded()), rtol=1e-6)
+    before = compilations.count
+    assert fitted(13, ji.MaxEnt()).converged and compilations.count == before

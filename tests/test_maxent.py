@@ -187,7 +187,7 @@ def test_interleaved_copies_of_a_band_keep_its_endings_and_masks():
     assert copies.can_interleave(dynamics)
 
     def moved(dynamics, reward):
-        policy = backups.soft_policy(dynamics, lookahead(dynamics, reward, 3))
+        policy = backups.soften(dynamics, lookahead(dynamics, reward, 3)).policy
         return dynamics.under(policy).push(reward.reshape(1, -1)).reshape(reward.shape)
 
     together = jax.jit(lambda d, r: moved(copies.interleaved(d, 5), r))(dynamics, rewards)

@@ -17,6 +17,7 @@ import jaxirl as ji
 from jaxirl import limits
 from jaxirl.runtime import programs, running
 from jaxirl.runtime.folder import RunFolder
+from jaxirl.runtime.options import Runtime
 
 DISCOUNTS = [0.2, 0.5, 0.7, 0.9]
 SWEEP = {"size": 4, "environments": 3, "coverage": [0.3, 0.6], "discount": DISCOUNTS}
@@ -42,8 +43,8 @@ def drivers():
     (mdp, demos), policy = machine_log(), np.full((12, 3), 1 / 3)
     fit = ji.fit(mdp, demos, discount=DISCOUNTS)
     return [
-        lambda **options: ji.solve([mdp, mdp], discount=np.linspace(0, 0.9, 40), **options),
-        lambda **options: ji.evaluate(mdp, policy, discount=DISCOUNTS, **options),
+        lambda **options: ji.solve([mdp, mdp], discount=np.linspace(0, 0.9, 40), method="value-iteration", **options),
+        lambda **options: ji.evaluate(mdp, policy, discount=np.linspace(0, 0.9, 40), **options),
         lambda **options: ji.occupancy(mdp, policy, discount=DISCOUNTS, **options),
         lambda **options: ji.fit(mdp, [demos, demos], discount=DISCOUNTS, **options),
         lambda **options: ji.cross_validate(mdp, demos, discount=DISCOUNTS, bootstrap=4, **options),
@@ -73,6 +74,15 @@ def test_every_driver_gives_the_same_through_a_cluster_that_grows_and_shrinks(cl
     assert list(client.run(programs_held).values()) == [1, 1]  # the late worker took part
     for driver in others:
         xr.testing.assert_allclose(driver(client=client, chunk_size=2), driver())
+
+    # A worker, which alone knows its device, sizes the chunks and times a dry run.
+    chunks.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(running, "progress_bar", lambda *_: chunks.append)
+        xr.testing.assert_allclose(others[-1](client=client, batching="vmap"), others[-1]())
+        assert chunks[0] == 48
+        patch.setattr(Runtime, "devices", None)
+        assert ji.sweep(method="cloning", client=client, dry_run=True, **SWEEP).seconds > 0
 
     machine_log()[1].to_table().to_csv("log.csv", index=False)
     for flags in (f"--out far --scheduler {client.scheduler.address}", "--out near"):

@@ -63,8 +63,11 @@ def quick(options: Options) -> Suite:
 def paper(options: Options) -> Suite:
     suite = dict(list(quick(options).items())[:2])
     for states, task in ((100, "gridworld-simple"), (225, "gridworld-hard")):
-        suite[f"LP.paper, {states} states, whole sweep"] = partial(jobs.lp_sweep, task, 10, COVERAGES, options)
-        suite[f"LP.paper, {states} states, coverage 0.1"] = partial(jobs.lp_sweep, task, 10, [0.1], options, 1)
+        suite[f"LP.paper, {states} states, whole sweep"] = partial(jobs.lp_sweep, task, 4, COVERAGES, options)
+        for coverage in COVERAGES:
+            suite[f"LP.paper, {states} states, coverage {coverage}"] = partial(
+                jobs.lp_sweep, task, 2, [coverage], options, 2
+            )
     for task in envs.TASKS:
         suite[f"MaxEnt.paper, {task}"] = partial(jobs.paper_maxent_sweep, task, [4, 8, 16, 20], options)
     for task in envs.TASKS:

@@ -111,19 +111,26 @@ def _log(mdp: MDP) -> tuple[Any, Any]:
     return demos, cases.count(demos, ji.MaxEnt(), Timescale())[0].T
 
 
+def _optimisers(mdp: MDP) -> list[tuple[Any, str]]:
+    """L-BFGS on each form of the dynamics, and jaxirl's own second-order methods on the natural one."""
+    held = forms(mdp)
+    return [
+        *((form, "lbfgs") for form in held),
+        *((form, "newton") for form in held[: 1 + (mdp.dynamics.n_states <= 100)]),
+    ]
+
+
 def maxent(mdps: Sequence[MDP], discounts: Sequence[float], options: Options) -> Case:
     """Each fit must reach the baseline's log-posterior, or better."""
     mdp, (demos, counts) = mdps[0], _log(mdps[0])
     features = None if cases.kernel_features(mdp, ji.MaxEnt()) is None else mdp.features
+
+    def numpy(variant: Any) -> Any:
+        return [baseline.maxent(variant[0], counts, d, features, method=variant[1])[2] for d in discounts]
+
     return Case(
         lambda: ji.fit(mdp, demos, discount=discounts, standard_errors=False, **options)["objective"].values,
-        [
-            numpy_rival(
-                lambda form: [baseline.maxent(form, counts, d, features)[2] for d in discounts],
-                forms(mdp),
-                _target(discounts),
-            )
-        ],
+        [numpy_rival(numpy, _optimisers(mdp), 10 if len(discounts) > 1 else 1)],
         agree=lambda ours, theirs: np.all((ours >= np.array(theirs) - 1e-3) & np.isclose(ours, theirs, rtol=1e-3)),
     )
 
@@ -137,7 +144,12 @@ def cross_validation(mdp: MDP, options: Options) -> Case:
     folds = [by_unit[split.fold == k].sum(0).reshape(mdp.dynamics.n_actions, -1).T for k in range(5)]
     return Case(
         lambda: ji.cross_validate(mdp, demos, discount=discounts, prior=10.0, **options)["score"].values,
-        [numpy_rival(lambda form: baseline.cross_validate(form, folds, discounts, mdp.features), forms(mdp))],
+        [
+            numpy_rival(
+                lambda how: baseline.cross_validate(how[0], folds, discounts, mdp.features, method=how[1]),
+                _optimisers(mdp),
+            )
+        ],
         agree=partial(np.allclose, rtol=1e-2),
     )
 
@@ -157,7 +169,7 @@ def _sweep(task: str, method: str, variable: str, options: Options, **axes: Any)
     return ji.sweep(task, method, validate=False, progress=False, **axes, **options)[variable].values
 
 
-def lp_sweep(task: str, environments: int, coverages: Sequence[float], options: Options, target: float = 3) -> Case:
+def lp_sweep(task: str, environments: int, coverages: Sequence[float], options: Options, target: float = 6) -> Case:
     """HiGHS is timed on prepared matrices; the sweep also draws the data, plans and scores."""
     from scipy.optimize import linprog
 

@@ -3,7 +3,7 @@
 import datetime
 import platform
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 from tqdm import tqdm
 
 from jaxirl.errors import require
@@ -89,20 +89,23 @@ def run(suite: Suite, only: str = "") -> pd.DataFrame:
     """A row for each job and rival. `compile` is what the first call costs beyond a warm one."""
     names = [name for name in suite if only.lower() in name.lower()]
     require(names, f"no job's name holds {only!r}")
-    rows = []
-    for name in tqdm(names, leave=False, unit="job", disable=None):
-        case = suite[name]()
-        ours, cold = _once(case.ours)
-        for rival in case.rivals:
-            agrees, firsts = True, list[float]()
-            for theirs, seconds in map(_once, rival.variants):
-                agrees, firsts = agrees and case.agrees(ours, theirs), [*firsts, seconds]
-            # A variant that took thrice another's time, and a tenth of a second more, will not overtake it warm.
-            contenders = [work for work, t in zip(rival.variants, firsts, strict=True) if t < 3 * min(firsts) + 0.1]
-            warm, *each = _warm([case.ours, *contenders])
-            best = min(each)
-            rows.append((name, rival.name, max(cold - warm, 0), warm, best, best / warm, rival.target, agrees))
+    with threadpool_limits(cores()):  # a BLAS that was loaded before the cores were set would have threads to spare
+        rows = [
+            row for name in tqdm(names, leave=False, unit="job", disable=None) for row in _rows(name, suite[name]())
+        ]
     return pd.DataFrame(rows, columns=["job", "rival", "compile", "jaxirl", "theirs", "ratio", "target", "agrees"])
+
+
+def _rows(name: str, case: Case) -> Iterator[tuple[Any, ...]]:
+    ours, cold = _once(case.ours)
+    for rival in case.rivals:
+        agrees, firsts = True, list[float]()
+        for theirs, seconds in map(_once, rival.variants):
+            agrees, firsts = agrees and case.agrees(ours, theirs), [*firsts, seconds]
+        # A variant that took thrice another's time, and a tenth of a second more, will not overtake it warm.
+        contenders = [work for work, t in zip(rival.variants, firsts, strict=True) if t < 3 * min(firsts) + 0.1]
+        warm, *each = _warm([case.ours, *contenders])
+        yield name, rival.name, max(cold - warm, 0), warm, min(each), min(each) / warm, rival.target, agrees
 
 
 def machine(options: dict[str, Any]) -> str:

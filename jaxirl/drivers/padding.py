@@ -14,15 +14,19 @@ _SPARE_PRODUCTS = 1 << 21  # the multiply-adds that padding may waste: well unde
 _SPARE_SHARE = 0.7  # or else this share of the work, where the storage keeps its kind
 
 
-def for_batch(members: Sequence[Dynamics], backups: int) -> Sequence[Dynamics]:
-    """The environments' dynamics in one layout, for a call that makes about this many backups in all."""
+def for_batch(members: Sequence[Dynamics], backups: int | None) -> Sequence[Dynamics]:
+    """The environments' dynamics in one layout, for a call that makes about this many backups in all.
+
+    Fits give None: they take many, and their results should not depend on how many are in the call.
+    """
     members = alike(members)
     own = members[0].layout
     if own.shape[-1] > layouts.SIZES[-1] or any(each.layout != own for each in members):
         return members
     wider = own._replace(kind=layouts.Dense).rounded() if own.overflow or own.spread else own.rounded()
     wasted = wider.cost - own.cost
-    if wasted * backups > _SPARE_PRODUCTS and (wider.kind is not own.kind or wasted > _SPARE_SHARE * own.cost):
+    costly = own.shape[-1] > layouts.SIZES[0] if backups is None else wasted * backups > _SPARE_PRODUCTS
+    if costly and (wider.kind is not own.kind or wasted > _SPARE_SHARE * own.cost):
         return members
     return alike([each.rounded for each in members])
 

@@ -49,12 +49,12 @@ class OccupancyMatching:
         optimiser = optax.chain(optax.add_decayed_weights(self.decay), optax.sgd(1.0))
 
         def own_return(_: Array, q: Array) -> Array:
-            return sum_rows(backups.soft_policy(model, q) * q)
+            return sum_rows(backups.soften(model, q).policy * q)
 
         def step(_: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
             reward, memory = state
             _, q = finite.backward(model, reward, own_return, horizon)
-            policy = lax.optimization_barrier(jax.vmap(lambda q: backups.soft_policy(model, q))(q))
+            policy = jax.vmap(lambda q: backups.soften(model, q).policy)(q)
             updates, memory = optimiser.update(finite.forward(model, policy, start, horizon) - wanted, memory, reward)
             return optax.apply_updates(reward, updates), memory
 

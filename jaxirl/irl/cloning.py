@@ -21,6 +21,9 @@ class Cloning(Method):
     def __post_init__(self) -> None:
         require(self.smoothing > 0, f"smoothing must be positive, not {self.smoothing}")
 
+    def takes_padding(self, with_features: bool) -> bool:
+        return type(self) is Cloning
+
     def fit(self, problem: Problem) -> Fit:
         smoothed = problem.counts.T + self.smoothing * uniform_policy(problem.dynamics)
         policy = smoothed / sum_rows(smoothed)

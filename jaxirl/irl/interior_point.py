@@ -89,12 +89,6 @@ def _total(x: Array) -> Array:
     return sum_rows(x).sum()
 
 
-def _push(rows: Storage, weights: Array) -> Array:
-    """`rows.push`, with the sum over the rows in a loop of its own, which vectorises."""
-    mixed = lax.optimization_barrier(rows.mix(weights))
-    return mixed.push(jnp.ones_like(weights[:1]))
-
-
 def minimise(program: Program, needed: Scalar = True) -> Solution:
     """A solution that is not `needed` takes no steps. Under `vmap` that spares the cells that are finished."""
     active, dtype = program.active, program.cost.dtype
@@ -108,7 +102,7 @@ def minimise(program: Program, needed: Scalar = True) -> Solution:
         return rows.expect(value) + sum_rows(links * helpers[:, None])
 
     def transposed(weights: Array) -> tuple[Array, Array]:
-        return _push(rows, weights), jnp.stack([sum_rows(link * weights) for link in links])
+        return rows.push(weights), jnp.stack([sum_rows(link * weights) for link in links])
 
     def measured(point: _Point) -> tuple[_Point, _Residuals]:
         on_value, on_helpers = transposed(point.dual)
@@ -141,7 +135,7 @@ def minimise(program: Program, needed: Scalar = True) -> Solution:
             pull = lax.optimization_barrier((target - point.dual * residuals.primal) * per_slack)
             on_value, on_helpers = transposed(pull)
             on_helpers -= residuals.helpers
-            value = solve(on_value - residuals.value - _push(coupled, on_helpers))
+            value = solve(on_value - residuals.value - coupled.push(on_helpers))
             helpers = on_helpers / pivots - coupled.expect(value)
             change = lax.optimization_barrier(apply(value, helpers))
             return _Point(value, helpers, change + residuals.primal, pull - weights * change)
@@ -179,6 +173,6 @@ def minimise(program: Program, needed: Scalar = True) -> Solution:
     start = measured(
         _Point(zeros(program.cost), zeros(program.helper_cost), jnp.ones_like(bounds), program.prices * active)
     )
-    (_, residuals, best), steps = iterate(step, _State(*start, _Best.of(*start)), done, MAX_STEPS)
+    (_, residuals, best), steps = iterate(step, _State(*start, _Best.of(*start)), done, MAX_STEPS, stride=3)
     solved = (best.error <= 30 * tolerance) & ~residuals.infeasible
     return Solution(best.value, best.helpers, best.objective, steps, solved, residuals.infeasible)

@@ -109,6 +109,10 @@ class MaxEnt(Method):
             "occupancy matching over a horizon needs MaxEnt(deadline=True)",
         )
 
+    def takes_padding(self, with_features: bool) -> bool:
+        """A subclass, or a reward function, may count on the number of states."""
+        return with_features and self.linear and type(self) is MaxEnt
+
     def channels(self, demos: Demonstrations, timescale: Timescale) -> tuple[Codes, int]:
         if not self.deadline and self.objective == "likelihood":
             return super().channels(demos, timescale)

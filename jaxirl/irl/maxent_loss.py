@@ -12,7 +12,6 @@ from jaxirl.irl.descent import Evaluation, ridge, widest
 from jaxirl.irl.method import Problem
 from jaxirl.irl.priors import Prior
 from jaxirl.irl.rewards import RewardFunction, reward_model
-from jaxirl.irl.softmax import soften
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import cholesky, largest, matmul
 from jaxirl.numerics.loops import iterate
@@ -130,7 +129,7 @@ class Loss:
         else:
             _, q = finite.best_values(dynamics, reward, self.steps, discount, self.timescale.horizon, 1.0)
             q = q if self.deadline else q[:1]
-        log_policy = jax.vmap(lambda q: soften(dynamics, q).log_policy)(q)
+        log_policy = jax.vmap(lambda q: backups.soften(dynamics, q).log_policy)(q)
         return log_policy, self.misfit(reward, dynamics.live(q), log_policy, discount)
 
     def derivatives(self, params: Array, value: Array) -> tuple[Any, Any]:

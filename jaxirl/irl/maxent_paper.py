@@ -14,15 +14,16 @@ from jaxirl.inputs.demonstrations import Codes, Demonstrations
 from jaxirl.irl import copies
 from jaxirl.irl.method import Fit, Method, Problem
 from jaxirl.irl.rewards import linear_reward
-from jaxirl.irl.softmax import soften
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.model.storage import Dense
-from jaxirl.numerics.linear import matmul, rounding
-from jaxirl.numerics.loops import select
+from jaxirl.numerics.linear import matmul, noise
+from jaxirl.numerics.loops import repeat, select
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups
 from jaxirl.planning.timescale import LOOKAHEAD, Timescale
 from jaxirl.shapes import Scalar, flip
+
+_STRIDE = 10  # half of the paper's longest horizon
 
 
 def lookahead(dynamics: Dynamics, reward: Array, horizon: Scalar) -> Array:
@@ -31,12 +32,12 @@ def lookahead(dynamics: Dynamics, reward: Array, horizon: Scalar) -> Array:
     The reward is `[S]`, or `[S, copies]` for interleaved dynamics. Values keep that shape, which is their loop's.
     """
 
-    def backup(_: Array, value: Array) -> Array:
+    def backup(value: Array) -> Array:
         best = backups.hard_max(dynamics, dynamics.expect(value.ravel()))
         return dynamics.live(reward.ravel() + best).reshape(reward.shape)
 
     start = dynamics.live(reward.ravel()).reshape(reward.shape)
-    q = dynamics.expect(lax.fori_loop(0, horizon, backup, start).ravel())
+    q = dynamics.expect(repeat(backup, start, horizon, _STRIDE).ravel())
     if reward.ndim == 2:
         q = jnp.stack([lax.optimization_barrier(row.reshape(reward.shape)).ravel() for row in q])
     return q
@@ -95,14 +96,16 @@ class PaperMaxEnt(Method):
 
             def excess(weights: Array) -> Array:
                 reward = weights if features is None else matmul(by_state, weights)
-                policy = soften(world, lookahead(world, reward, horizon)).policy
+                policy = backups.soften(world, lookahead(world, reward, horizon)).policy
                 chain = lax.optimization_barrier(world.under(policy))
 
                 # Horner's rule sums the state distributions, each walk for as many steps as it is long.
-                def deeper(step: Array, visits: Array) -> Array:
-                    return begun[horizon - step] + world.live(chain.push(visits[None]))
+                def deeper(state: tuple[Array, Array]) -> tuple[Array, Array]:
+                    left, visits = state
+                    return left - 1, begun[left - 1] + world.live(chain.push(visits[None]))
 
-                gap = (lax.fori_loop(1, horizon, deeper, begun[horizon]) - visited).reshape(reward.shape)
+                _, visits = repeat(deeper, (horizon, begun[horizon]), horizon - 1, _STRIDE)
+                gap = (visits - visited).reshape(reward.shape)
                 return gap if features is None else lax.optimization_barrier(matmul(by_feature, gap))
 
             def turn(number: Array, queue: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -136,7 +139,7 @@ class PaperMaxEnt(Method):
         q = lookahead(dynamics, reward, horizon)
         return Fit(
             reward=dynamics.live(reward).T,
-            policy=backups.greedy_policy(dynamics, q, rounding(q)).T,
+            policy=backups.greedy_policy(dynamics, q, noise(q.ravel())).T,
             weights=weights[best],
             objective=-gaps[best],
             iterations=jnp.int32(self.steps),

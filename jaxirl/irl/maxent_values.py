@@ -15,10 +15,10 @@ from jax import Array, lax
 from jaxirl.irl.descent import Evaluation, ridge_share
 from jaxirl.irl.maxent_loss import Loss
 from jaxirl.irl.normal_equations import is_narrow, normal_solver
-from jaxirl.irl.softmax import Softened, soften
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.loops import UNROLL_LIMIT, sum_rows
 from jaxirl.planning import soft
+from jaxirl.planning.backups import Softened, soften
 
 NEWTON_STATES = 1_024  # with more, the dense factorisations cost more than L-BFGS's many steps
 
@@ -42,7 +42,7 @@ class ValueLoss:
     def weights_and_agent(self, params: Array) -> tuple[Array, Softened]:
         dynamics = self.dynamics
         agent = soften(dynamics, self.discount * dynamics.expect(dynamics.live(params)))
-        return params - dynamics.live(agent.value), agent
+        return params - agent.value, agent
 
     def with_hessian(self, params: Array, inner: tuple[Array, Array]) -> Evaluation:
         def total(params: Array) -> tuple[Array, Any]:

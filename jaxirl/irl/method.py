@@ -134,6 +134,10 @@ class Method:
         """The dynamics in the storage that `fit` needs."""
         return dynamics
 
+    def takes_padding(self, with_features: bool) -> bool:
+        """Whether copies of a state, which nothing reaches and no decision is in, leave the fit as it is."""
+        return False
+
     def channels(self, demos: Demonstrations, timescale: Timescale) -> tuple[Codes, int]:
         """Which of how many tallies each decision is counted in, such as one for each step."""
         return np.zeros(1, np.int64), 1

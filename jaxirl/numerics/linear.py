@@ -23,11 +23,6 @@ def largest(x: Array) -> Array:
     return jnp.abs(x).max()
 
 
-def rounding(x: Array) -> Array:
-    """The residual that rounding alone leaves in one backup of `x`."""
-    return 4 * jnp.finfo(x.dtype).eps * largest(x)
-
-
 def size(x: Array) -> Array:
     """The largest magnitude among values `[S]`, or in each column of `[S, cells]`."""
     return over_states("max", jnp.abs(x))
@@ -43,7 +38,7 @@ def _inner(x: Array, y: Array) -> Array:
 
 
 def own_rounding(x: Array) -> Array:
-    """`rounding` for each entry, so that a huge one, such as an avoidable trap, does not blur the others."""
+    """`noise` for each entry, so that a huge one, such as an avoidable trap, does not blur the others."""
     return jnp.minimum(noise(x), 4096 * jnp.finfo(x.dtype).eps * jnp.maximum(jnp.abs(x), 1))
 
 

@@ -53,7 +53,7 @@ def iterate(
     return lax.while_loop(going, advanced, first)
 
 
-def repeat(step: Callable[[State], State], state: State, count: Scalar, stride: int = 16) -> State:
+def repeat(step: Callable[[State], State], state: State, count: Scalar, stride: int) -> State:
     """Apply `step` a traced number of times."""
     return iterate(step, state, lambda _: jnp.array(False), count, stride)[0]
 

@@ -40,37 +40,35 @@ def hard_max(dynamics: Dynamics, q: Array) -> Array:
     return dynamics.live(max_rows(dynamics.restrict(q)))
 
 
-def soft_backup(dynamics: Dynamics, q: Array, temperature: Scalar) -> tuple[Array, Array]:
-    """`temperature * log sum exp(Q / temperature)`, shifted so that it cannot overflow; and its policy."""
-    q = dynamics.live(q)
-    top = lax.optimization_barrier(lax.stop_gradient(max_rows(dynamics.restrict(q))))
-    weights = _weights(dynamics, q, top, temperature)
-    total = lax.optimization_barrier(sum_rows(weights))
-    return dynamics.live(top + temperature * jnp.log(total)), weights / total
+class Softened(NamedTuple):
+    value: Array  # [S]
+    policy: Array  # [A, S]
+    log_policy: Array  # finite where the policy underflows, and 0 where an action is not allowed
+
+
+def soften(dynamics: Dynamics, q: Array, temperature: Scalar = 1.0) -> Softened:
+    """`temperature * log sum exp(Q / temperature)`, shifted so that it cannot overflow, and its policy.
+
+    Without the barriers XLA repeats a state's sums for every action, and each exponential in every consumer.
+    """
+    once = lax.optimization_barrier
+    q = once(dynamics.live(q))
+    top = once(lax.stop_gradient(max_rows(dynamics.restrict(q))))
+    weights = once(jnp.exp(dynamics.restrict((q - top) / temperature)))
+    total = once(sum_rows(weights))
+    excess = once(jnp.log(total))
+    log_policy = once(dynamics.restrict((q - top) / temperature - excess, 0))
+    return Softened(dynamics.live(top + temperature * excess), once(weights * once(1 / total)), log_policy)
 
 
 def soft_max(dynamics: Dynamics, q: Array, temperature: Scalar) -> Array:
-    return soft_backup(dynamics, q, temperature)[0]
+    return soften(dynamics, q, temperature).value
 
 
-def soft_policy(dynamics: Dynamics, q: Array, temperature: Scalar = 1.0) -> Array:
-    return soft_backup(dynamics, q, temperature)[1]
-
-
-def advantages(dynamics: Dynamics, q: Array, temperature: Scalar = 1.0) -> Array:
-    """The soft log-policy wherever an action is allowed. It stays finite where the policy underflows."""
-    q = dynamics.live(q)
-    top = lax.optimization_barrier(lax.stop_gradient(max_rows(dynamics.restrict(q))))
-    return (q - top) / temperature - jnp.log(sum_rows(_weights(dynamics, q, top, temperature)))
-
-
-def log_policy(dynamics: Dynamics, q: Array, temperature: Scalar = 1.0) -> Array:
-    return dynamics.restrict(jnp.maximum(advantages(dynamics, q, temperature), NEVER), NEVER)
-
-
-def _weights(dynamics: Dynamics, q: Array, top: Array, temperature: Scalar) -> Array:
-    # The barrier keeps XLA from computing each exponential again in every consumer.
-    return lax.optimization_barrier(jnp.exp(dynamics.restrict((q - top) / temperature)))
+def soft_policies(dynamics: Dynamics, q: Array, temperature: Scalar) -> tuple[Array, Array]:
+    """The policy, and its log as users get it."""
+    _, policy, log_policy = soften(dynamics, q, temperature)
+    return policy, dynamics.restrict(jnp.maximum(log_policy, NEVER), NEVER)
 
 
 def greedy_policy(dynamics: Dynamics, q: Array, error: Scalar = 0.0) -> Array:

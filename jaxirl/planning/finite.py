@@ -122,7 +122,7 @@ def finite_plan(
         if temperature is None:
             policy, log_policy = backups.greedy_policy(dynamics, q, own_rounding(value)), None
         else:
-            policy, log_policy = (each(dynamics, q, temperature) for each in (backups.soft_policy, backups.log_policy))
+            policy, log_policy = backups.soft_policies(dynamics, q, temperature)
         return policy if length is None else policy * once((h < length).astype(q.dtype)), log_policy
 
     value, (policy, log_policy) = backward(

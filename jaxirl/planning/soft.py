@@ -51,8 +51,8 @@ def soft_plan(
         infinite = reaching.can_reach(model, model.restrict(earned != -jnp.inf, False), last.trapped, endless)
         value = dynamics.live(jnp.where(infinite, jnp.inf, jnp.where(endless, jnp.nan, value)))
         error, status = jnp.where(endless, jnp.inf, error), first_status((endless, Status.INFINITE), otherwise=status)
-    policy = backups.soft_policy(dynamics, q, temperature)
-    return Plan(value, policy, error, steps, status, backups.log_policy(dynamics, q, temperature))
+    policy, log_policy = backups.soft_policies(dynamics, q, temperature)
+    return Plan(value, policy, error, steps, status, log_policy)
 
 
 def differentiable(
@@ -70,7 +70,7 @@ def differentiable(
         q = backups.action_values(dynamics, reward, discount, value)
         return value - backups.soft_max(dynamics, q, temperature)
 
-    policy = backups.soft_policy(dynamics, backups.action_values(dynamics, reward, discount, value), temperature)
+    policy = backups.soften(dynamics, backups.action_values(dynamics, reward, discount, value), temperature).policy
     solvers = chain_solvers(dynamics.under(policy), discount, direct_states=direct_states)
     return lax.custom_root(excess, value, lambda _, root: root, lambda f, b: implicit_solve(f, b, *solvers))
 
@@ -96,7 +96,7 @@ def _newton(
 ) -> tuple[_Point, Array]:
     def measured(value: Array, before: Array, polished: Array) -> _Point:
         q = backups.action_values(dynamics, reward, discount, value)
-        backed_up, policy = backups.soft_backup(dynamics, q, temperature)
+        backed_up, policy, _ = backups.soften(dynamics, q, temperature)
         change, trapped = once(backed_up - value, 1), jnp.zeros_like(before, bool)
         if undiscounted:
             # The values never fall, so a loop that is left this rarely costs nothing, entropy included.

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
+import jax
 import numpy as np
 
-from jaxirl.drivers import batches
+from jaxirl.drivers import batches, padding
 from jaxirl.drivers.batches import Batch, Batched
 from jaxirl.drivers.gathering import with_logs
 from jaxirl.errors import require, require_choice
@@ -175,13 +177,24 @@ class Case:
 
 def fit_job(listed: Sequence[Case], size: int, cells: Callable[[Indices], Any], kernel: FitKernel, keep: Keep) -> Job:
     """Fits whose inputs, `counts` among them, come from `cells`. Each case has an equal run of them."""
-    method = listed[0].method
+    method, n_states = listed[0].method, listed[0].mdp.dynamics.n_states
     prepared = alike([method.prepare(case.mdp.dynamics) for case in listed])
+    if method.takes_padding(listed[0].features is not None):
+        prepared = padding.for_batch(prepared, None)
     largest = max(prepared, key=lambda dynamics: dynamics.layout.entries)
-    io_bytes = 2 * cells(np.zeros(1, np.int64))["counts"].nbytes + 24 * largest.n_states * largest.n_actions
+    wider = partial(padding.padded, n_states=largest.n_states)
+
+    def padded_cells(indices: Indices) -> Cell:
+        return {name: wider(x, zeros=True) if name in ("counts", "start") else x for name, x in cells(indices).items()}
+
+    def kept(outputs: Outputs, indices: Indices) -> Outputs:
+        return keep(padding.trimmed(n_states, outputs, indices), indices)
+
+    io_bytes = 2 * padded_cells(np.zeros(1, np.int64))["counts"].nbytes + 24 * largest.allowed.size
     work_bytes = method.cell_bytes(largest, listed[0].n_weights, kernel.timescale.steps)
-    shared = [(dynamics, case.features) for dynamics, case in zip(prepared, listed, strict=True)]
-    return Job(kernel, shared, size, cells, io_bytes, work_bytes, keep=keep)
+    features = {id(case.features): jax.tree.map(wider, case.features) for case in listed}
+    shared = [(dynamics, features[id(case.features)]) for dynamics, case in zip(prepared, listed, strict=True)]
+    return Job(kernel, shared, size, padded_cells, io_bytes, work_bytes, keep=kept)
 
 
 def with_counts(

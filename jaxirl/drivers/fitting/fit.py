@@ -22,7 +22,7 @@ from jaxirl.inputs.occupancy import Occupancy
 from jaxirl.irl.method import Method
 from jaxirl.irl.outputs import by_name, extra_outputs
 from jaxirl.planning.timescale import LOOKAHEAD
-from jaxirl.runtime.jobs import Indices, Job, Outputs
+from jaxirl.runtime.jobs import Indices, Outputs
 from jaxirl.runtime.options import Options, Runtime
 from jaxirl.runtime.running import run
 from jaxirl.shapes import ByFeature, Cell, Floats, Numbers
@@ -141,10 +141,17 @@ def fit_cases(
     kernel, *_ = [cases.fit_kernel(method, each, settings) for each in dict.fromkeys(case.mdp for case in listed)]
     error_bytes = _error_bytes(first, kernel, batch.size, standard_errors)
     keep = cases.keeping(lambda name: name != "log_policy" and (error_bytes or name[0] != "_"))
-    job = cases.fit_job(listed, batch.size, _cells(listed, kernel, batch, settings), kernel, keep)
-    (outputs,) = run([job], runtime)
+    cells = _cells(listed, kernel, batch, settings)
+    (outputs,) = run([cases.fit_job(listed, batch.size, cells, kernel, keep)], runtime)
     if error_bytes:
-        outputs |= run([_uncertainty_job(job, _pop_hidden(outputs), error_bytes, batch.size == 1)], runtime)[0]
+        extras, keep = _pop_hidden(outputs), cases.keeping(lambda name: batch.size == 1 or name[0] != "_")
+
+        def with_extras(indices: Indices) -> Any:
+            return cells(indices) | {"extras": {name: values[indices] for name, values in extras.items()}}
+
+        # A second program, so that cross-validation and the bootstrap reuse the first.
+        job = cases.fit_job(listed, batch.size, with_extras, _Uncertainty(kernel.method, kernel.timescale), keep)
+        outputs |= run([replace(job, io_bytes=job.io_bytes + error_bytes // 100, work_bytes=error_bytes)], runtime)[0]
     hidden = _pop_hidden(outputs)
     variables = batch.variables(outputs)
     if "_fisher" in hidden:
@@ -184,25 +191,6 @@ class _Uncertainty(FitKernel):
     def __call__(self, shared: Any, cell: Cell) -> Outputs:
         method, problem = self.method.value, self.problem(shared, cell)
         return extra_outputs(method, problem, method.uncertainty(problem, cell["extras"]))
-
-
-def _uncertainty_job(fits: Job, extras: Outputs, work_bytes: int, with_hidden: bool) -> Job:
-    """A second program, so that cross-validation and the bootstrap reuse the first."""
-    kernel: Any = fits.kernel
-
-    def cells(indices: Indices) -> Any:
-        return fits.cells(indices) | {"extras": {name: values[indices] for name, values in extras.items()}}
-
-    keep = cases.keeping(lambda name: with_hidden or name[0] != "_")
-    io_bytes = fits.io_bytes + work_bytes // 100
-    return replace(
-        fits,
-        kernel=_Uncertainty(kernel.method, kernel.timescale),
-        cells=cells,
-        io_bytes=io_bytes,
-        work_bytes=work_bytes,
-        keep=keep,
-    )
 
 
 def unidentified(fisher: Floats, units: Floats) -> Floats:
