@@ -66,7 +66,7 @@ def paper(options: Options) -> Suite:
         suite[f"LP.paper, {states} states, whole sweep"] = partial(jobs.lp_sweep, task, 4, COVERAGES, options)
         for coverage in COVERAGES:
             suite[f"LP.paper, {states} states, coverage {coverage}"] = partial(
-                jobs.lp_sweep, task, 2, [coverage], options, 2
+                jobs.lp_sweep, task, 4, [coverage], options, 2
             )
     for task in envs.TASKS:
         suite[f"MaxEnt.paper, {task}"] = partial(jobs.paper_maxent_sweep, task, [4, 8, 16, 20], options)

@@ -47,6 +47,3 @@ class Columns(Dynamics):
             return replace(self, policy=policy, permitted=None)
         chain = self.for_one.under(policy[..., 0])
         return replace(self, storage=chain.storage, extras=chain.extras, permitted=None)
-
-    def taking(self, action: Array) -> Self:
-        return self.under(jax.nn.one_hot(action, self.n_actions, dtype=self.storage.probs.dtype, axis=0))

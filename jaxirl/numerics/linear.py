@@ -90,16 +90,14 @@ def _next(apply: Operator, shadow: Array, state: _Krylov) -> tuple[_Krylov, _Ste
     return _Krylov(x, residual, direction, rho, _inner(residual, residual)), _Step(alpha, omega, beta, half)
 
 
-def bicgstab(apply: Operator, rhs: Array, goal: Array) -> Array:
-    """At most KRYLOV_STEPS steps of BiCGSTAB (van der Vorst 1992) on `x - apply(x) = rhs`, from zero.
+def bicgstab(apply: Operator, rhs: Array, goal: Array, steps: int = KRYLOV_STEPS) -> Array:
+    """At most `steps` of BiCGSTAB (van der Vorst 1992) on `x - apply(x) = rhs`, from zero.
 
     It can break down and return anything, NaN included: callers check the result.
     """
     scale = size(rhs)  # keeps the inner products clear of overflow and underflow
     (start, shadow), goal = _first(rhs / scale), goal / scale
-    last, _ = iterate(
-        lambda s: _next(apply, shadow, s)[0], start, lambda s: ~(s.size > goal**2), KRYLOV_STEPS, stride=8
-    )
+    last, _ = iterate(lambda s: _next(apply, shadow, s)[0], start, lambda s: ~(s.size > goal**2), steps, stride=8)
     return scale * last.x
 
 
@@ -156,7 +154,7 @@ def fixed_point(
     """
 
     def measured(x: Array) -> tuple[Array, Array]:
-        return x, once(rhs + apply(x) - x, 1)
+        return x, rhs + apply(x) - x
 
     def target(x: Array) -> Array:
         return jnp.maximum(goal, 2 * jnp.finfo(x.dtype).eps * norm(x))
@@ -168,7 +166,7 @@ def fixed_point(
         x, residual, _ = state
         before = norm(residual)
         enough = jnp.maximum(target(x), 16 * jnp.finfo(x.dtype).eps * before) * size(residual) / before
-        trial = measured(once(x + bicgstab(apply, residual, enough), 1))
+        trial = measured(x + bicgstab(apply, residual, enough))
         after = norm(trial[1])
         x, residual = select(after < before, trial, (x, residual))
         helped = (after < before / 2) | (after <= target(x)) | near_rounding(x, residual)
@@ -180,4 +178,4 @@ def fixed_point(
         stalled = (norm(residual) >= before / 2) & near_rounding(x, residual)
         return ~(norm(residual) > target(x)) | stalled
 
-    return iterate(cycle, (*measured(guess), jnp.full(rhs.shape[1:], jnp.inf, rhs.dtype)), done, cycles)[0][0]
+    return iterate(cycle, (*measured(guess), jnp.array(jnp.inf, rhs.dtype)), done, cycles)[0][0]

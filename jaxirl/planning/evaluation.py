@@ -8,7 +8,16 @@ from jax import Array, lax
 from jax.scipy.linalg import lu_factor, lu_solve
 
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.numerics.linear import Operator, fixed_point, for_discounts, own_rounding, size
+from jaxirl.numerics.linear import (
+    KRYLOV_STEPS,
+    Operator,
+    bicgstab,
+    fixed_point,
+    for_discounts,
+    noise,
+    own_rounding,
+    size,
+)
 from jaxirl.numerics.loops import iterate, once, over_states, spares_tests, sum_rows
 from jaxirl.shapes import Scalar
 
@@ -23,23 +32,35 @@ def chain_operator(chain: Dynamics, discount: Scalar) -> Operator:
     return lambda value: discount * chain.expect(value)[0]
 
 
+def _flow_operator(chain: Dynamics, discount: Scalar) -> Operator:
+    return lambda visits: discount * chain.push(visits[None])
+
+
 def total_mass(x: Array) -> Array:
     return over_states("sum", jnp.abs(x))
 
 
 def chain_solvers(
-    chain: Dynamics, discount: Scalar, goal: Scalar = 0.0, direct_states: int = DIRECT_STATES
+    chain: Dynamics, discount: Scalar, goal: Scalar = 0.0, direct_states: int = DIRECT_STATES, steps: int = KRYLOV_STEPS
 ) -> tuple[Operator, Operator]:
-    """Solvers of `(I - discount * P) x = b` and of its transpose, to a residual of `goal`."""
+    """Solvers of `(I - discount * P) x = b` and of its transpose, to a residual of `goal`.
+
+    Columns wait for the slowest, so they get only so many Krylov `steps`, and their callers check what comes back.
+    """
     chain, discount = lax.stop_gradient((chain, discount))
-    direct_states = max(direct_states, _GPU_DIRECT_STATES * spares_tests())
-    if chain.n_states <= direct_states and not chain.cell_axes:
+    ahead, onward = chain_operator(chain, discount), _flow_operator(chain, discount)
+    if chain.cell_axes:
+        return (
+            lambda rhs: bicgstab(ahead, rhs, jnp.maximum(goal, noise(rhs)), steps),
+            lambda rhs: bicgstab(onward, rhs, jnp.maximum(goal, noise(rhs)), steps),
+        )
+    if chain.n_states <= max(direct_states, _GPU_DIRECT_STATES * spares_tests()):
         matrix = chain.matrix()
         factors = lu_factor(jnp.eye(chain.n_states, dtype=matrix.dtype) - discount * matrix)
         return (lambda rhs: lu_solve(factors, rhs)), (lambda rhs: lu_solve(factors, rhs, trans=1))
     return (
-        lambda rhs: fixed_point(chain_operator(chain, discount), rhs, rhs, goal, _MAX_CYCLES),
-        lambda rhs: fixed_point(lambda x: discount * chain.push(x[None]), rhs, rhs, goal, _MAX_CYCLES, total_mass),
+        lambda rhs: fixed_point(ahead, rhs, rhs, goal, _MAX_CYCLES),
+        lambda rhs: fixed_point(onward, rhs, rhs, goal, _MAX_CYCLES, total_mass),
     )
 
 
@@ -92,13 +113,9 @@ def discounted_visits(dynamics: Dynamics, policy: Array, start: Array, discount:
     """Expected discounted visits `[A, S]`, from `d = start + discount * P_pi' d`."""
     chain = dynamics.under(policy)
     guess, goal = _shared_guess(lambda x: chain.for_one.push(x[None]), start, discount)
-    solve, transposed = chain_solvers(chain, discount, len(start) ** 0.5 * goal)
-
-    def onward(visits: Array) -> Array:
-        return discount * chain.push(visits[None])
-
-    if guess is not None:
-        start, transposed = jnp.broadcast_to(start, guess.shape), partial(_refined, onward, transposed, guess=guess)
+    (solve, transposed), onward = chain_solvers(chain, discount, goal), _flow_operator(chain, discount)
+    if chain.cell_axes:
+        start, transposed = start * jnp.ones_like(discount), partial(_refined, onward, transposed, guess=guess)
     return dynamics.live(implicit_solve(lambda d: d - onward(d), start, transposed, solve)) * policy
 
 

@@ -1,13 +1,12 @@
 """Optimal discounted values: value iteration, policy iteration and what lies between."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxirl.model.dynamics import Dynamics
-from jaxirl.numerics.linear import Operator, fixed_point, own_rounding, size
+from jaxirl.numerics.linear import fixed_point, own_rounding, size
 from jaxirl.numerics.loops import argmax_rows, iterate, once, over_states, pick_rows
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups
@@ -28,7 +27,7 @@ KRYLOV_GAIN = 0.01
 
 class _Iterate(NamedTuple):
     value: Array  # after a backup
-    action: Any  # greedy in that backup; columns find theirs only when they need it
+    action: Any  # greedy in that backup; columns need none
     shift: Array  # the constant part of the backup's change
     residual: Array  # the size of the rest
     rounds: Array
@@ -59,11 +58,12 @@ def optimal_plan(
             else (over_states("max", change) + over_states("min", change)) / 2
         )
         return _Iterate(
-            improved, None if dynamics.cell_axes else greedy(q), shift, discount * size(change - shift), rounds
+            improved,
+            None if dynamics.cell_axes else argmax_rows(dynamics.restrict(q)),
+            shift,
+            discount * size(change - shift),
+            rounds,
         )
-
-    def greedy(q: Array) -> Array:
-        return argmax_rows(dynamics.restrict(q))
 
     def estimate(state: _Iterate) -> Array:
         return state.value + discount * backups.effective_horizon(discount) * state.shift
@@ -71,31 +71,25 @@ def optimal_plan(
     def goal(state: _Iterate) -> Array:
         return backups.residual_goal(estimate(state), discount, tolerance)
 
-    def chain(action: Array) -> tuple[Operator, Array]:
-        earned = dynamics.live(reward if reward.ndim == 1 else pick_rows(reward, action))
-        return chain_operator(lax.optimization_barrier(dynamics.taking(action)), discount), earned
-
     def evaluate(state: _Iterate) -> Array:
         if method == "value-iteration":
             return state.value
         if dynamics.cell_axes:  # columns share a backup's reads, and not a sweep's, so they back up instead
-            value = lax.fori_loop(0, BACKUPS, lambda _, value: backups.hard_max(dynamics, ahead(value)), state.value)
-            return hastened(state, value, lambda: chain(greedy(ahead(value))))
-        follow, earned = chain(state.action)
+            return lax.fori_loop(0, BACKUPS, lambda _, value: backups.hard_max(dynamics, ahead(value)), state.value)
+        follow = chain_operator(lax.optimization_barrier(dynamics.taking(state.action)), discount)
+        earned = dynamics.live(reward if reward.ndim == 1 else pick_rows(reward, state.action))
         if method == "policy-iteration":
             return fixed_point(follow, earned, state.value, goal(state) / 2, 10_000)
         value = lax.fori_loop(0, SWEEPS[method], lambda _, value: earned + follow(value), state.value)
-        return value if method == "modified-policy-iteration" else hastened(state, value, lambda: (follow, earned))
+        if method == "modified-policy-iteration":
+            return value
+        slow = (discount > KRYLOV_DISCOUNT) & (state.rounds >= KRYLOV_AFTER)
 
-    def hastened(state: _Iterate, value: Array, policy: Callable[[], tuple[Operator, Array]]) -> Array:
-        """A cycle of Krylov steps for the cells that converge slowly."""
-        slow = (discount > KRYLOV_DISCOUNT) & (state.rounds >= KRYLOV_AFTER + 4 * dynamics.cell_axes) & ~done(state)
-
-        def cycle() -> Array:
+        def hastened() -> Array:  # under `vmap` it runs in every cell, so the others get no cycle
             enough = jnp.maximum(goal(state) / 2, KRYLOV_GAIN * state.residual)
-            return fixed_point(*policy(), value, enough, slow.astype(jnp.int32))
+            return fixed_point(follow, earned, value, enough, slow.astype(jnp.int32))
 
-        return lax.cond(slow.any(), cycle, lambda: value)
+        return lax.cond(slow, hastened, lambda: value)
 
     def one_round(state: _Iterate) -> _Iterate:
         value = evaluate(state)

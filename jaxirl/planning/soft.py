@@ -17,6 +17,7 @@ from jaxirl.shapes import Scalar
 
 MAX_NEWTON_STEPS = 2_000
 _POLISHING_STEPS = 20
+_COLUMN_STEPS = 8
 _RARELY = 1e-9
 
 
@@ -116,7 +117,7 @@ def _newton(
         # Solving more exactly than Newton's own error, about size squared, is wasted.
         enough = step * jnp.minimum(0.01, step / temperature) * (discount < 1)
         enough = jnp.maximum(enough, backups.residual_goal(point.value, discount, tolerance) / 4 * ~polishing)
-        solve, _ = chain_solvers(dynamics.under(point.policy), discount, enough)
+        solve, _ = chain_solvers(dynamics.under(point.policy), discount, enough, steps=_COLUMN_STEPS)
         return measured(once(point.value + solve(change), 1), step, point.polished + polishing)
 
     def done(point: _Point) -> Array:

@@ -131,7 +131,8 @@ class Caller:
                 return array
             wider = aligned_empty((width, *array.shape[1:]), array.dtype)
             wider[: len(array)] = array
-            if self.vectorised or self.job.columns:  # a loop stops short of the padding; these must not wait for it
+            # A loop stops short of the padding, but other programs run it, and float32 converts it.
+            if self.vectorised or self.job.columns or self.runtime.precision != "float64":
                 wider[len(array) :] = array[-1]
             return wider
 

@@ -22,7 +22,6 @@ from jaxirl.model.dynamics import Dynamics
 from jaxirl.planning.timescale import DEADLINE, Timescale
 from jaxirl.runtime.jobs import Indices, Job, Outputs
 from jaxirl.runtime.options import Options, Runtime
-from jaxirl.runtime.running import run
 from jaxirl.shapes import ByPair, ByState, HostArray, Numbers
 
 _NEGLIGIBLE = 0.01  # of the weight that the discount leaves past a time limit
@@ -212,7 +211,7 @@ class Call:
             inputs = {name: _padded(name, item, dynamics[0].n_states) for name, item in inputs.items()}
             job = self._job(kernel, [(each, *settings) for each in dynamics], batch, inputs)
             job.together = sharing.together(job, batch, inputs, self.timescale) if shares else None
-            return run([job], self.runtime)[0]
+            return sharing.run_to_the_end(job, self.runtime)
 
         backward = stationary and "reward" in self.inputs
         return (backward and sharing.all_horizons(compute, self.batch, self.inputs)) or compute(self.batch, self.inputs)

@@ -15,14 +15,18 @@ from jaxirl.irl.outputs import parse
 from jaxirl.model.columns import Columns
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.model.storage import Dense
+from jaxirl.numerics.status import Status
 from jaxirl.planning.timescale import Timescale
 from jaxirl.runtime.jobs import Job, Kernel, Outputs
+from jaxirl.runtime.options import Runtime
+from jaxirl.runtime.running import run
 from jaxirl.shapes import Cell
 
 COLUMNS = 24  # three vectors of eight: narrower rows do not vectorise
 _FEWEST_CELLS = 12
 _CACHED_BYTES = 1 << 23
 _MOST_BYTES = 1 << 26
+_TINY_STATES = 32
 _MANY_LOOKUPS = 32  # for one state
 
 
@@ -55,7 +59,9 @@ def _pays(dynamics: Dynamics, timescale: Timescale, given_policy: bool) -> bool:
         return False
     if timescale.steps:
         return layout.kind is Dense or table_bytes <= _CACHED_BYTES or layout.lookups >= _MANY_LOOKUPS
-    return layout.kind is Dense or given_policy or layout.lookups >= _MANY_LOOKUPS
+    return (
+        given_policy or (layout.kind is Dense and dynamics.n_states > _TINY_STATES) or layout.lookups >= _MANY_LOOKUPS
+    )
 
 
 def together(job: Job, batch: Batch, inputs: dict[str, Batched], timescale: Timescale) -> Job | None:
@@ -78,12 +84,22 @@ def together(job: Job, batch: Batch, inputs: dict[str, Batched], timescale: Time
     shared = [
         (
             *job.shared[owner],
-            {name: inputs[name].values[tuple(at[dim][run] for dim in inputs[name].dims)] for name in common},
+            {name: inputs[name].values[tuple(at[dim][number] for dim in inputs[name].dims)] for name in common},
         )
-        for run, owner in enumerate(job.owners(firsts).tolist())
+        for number, owner in enumerate(job.owners(firsts).tolist())
     ]
     cells = partial(batch.take, {name: item for name, item in inputs.items() if name not in common})
     return replace(job, kernel=InColumns(job.kernel), shared=shared, cells=cells, columns=COLUMNS)
+
+
+def run_to_the_end(job: Job, runtime: Runtime) -> Outputs:
+    """The cells that their columns left unfinished run again, one by one."""
+    (outputs,) = run([job], runtime)
+    if job.together and len(left := np.flatnonzero(outputs["status"] == Status.NOT_RUN)):
+        rest = replace(job, size=len(left), cost=None, together=None, environment=job.owners(left).take)
+        for name, values in run([replace(rest, cells=lambda at: job.cells(left[at]))], runtime)[0].items():
+            outputs[name][left] = values
+    return outputs
 
 
 def _run_length(batch: Batch, slow: set[str]) -> int:

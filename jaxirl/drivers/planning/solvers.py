@@ -13,13 +13,15 @@ from jaxirl.errors import require, require_choice, require_count
 from jaxirl.irl.outputs import key
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import size
-from jaxirl.numerics.loops import sum_rows
+from jaxirl.numerics.loops import once, sum_rows
 from jaxirl.numerics.status import Status, first_status
 from jaxirl.planning import backups, evaluation, finite, optimal, soft, solving
 from jaxirl.planning.timescale import Timescale
 from jaxirl.runtime.jobs import Outputs
 from jaxirl.runtime.options import Options
 from jaxirl.shapes import ByPair, ByState, Cell, Numbers
+
+_COLUMN_ROUNDS = 8  # columns wait for the slowest, so a cell that needs more is solved on its own
 
 
 def solve(
@@ -134,8 +136,12 @@ class _Solve:
 
     def __call__(self, shared: Any, cell: Cell) -> Outputs:
         (dynamics, tolerance, limit), steps = shared, self.timescale.steps
+        limit = jnp.minimum(limit, _COLUMN_ROUNDS) if dynamics.cell_axes else limit
         stop = {"method": self.method, "tolerance": tolerance, "max_iterations": limit}
         plan = solving.best_plan(_task(dynamics, cell, self.timescale), cell.get("temperature"), **stop)
+        if dynamics.cell_axes and not steps:
+            unfinished = (plan.status != Status.CONVERGED) | (plan.iterations >= limit)
+            plan = plan._replace(status=first_status((unfinished, Status.NOT_RUN)))
         tables = {_key("value", steps, "state"): plan.value, _key("policy", steps, "action", "state"): plan.policy}
         return tables | {"error_bound": plan.error, "iterations": plan.iterations, "status": plan.status}
 
@@ -146,6 +152,13 @@ def _by_cell(dynamics: Dynamics, table: Array) -> Array:
 
 def _finite_status(dynamics: Dynamics, table: Array) -> Array:
     return first_status((~jnp.isfinite(size(_by_cell(dynamics, table))), Status.NOT_FINITE))
+
+
+def _solved(dynamics: Dynamics, solution: Array, residual: Array, discount: Array) -> Array:
+    """The status of a linear system. A column that has more than rounding left is solved again on its own."""
+    if dynamics.cell_axes:
+        return first_status((backups.verdict(solution, residual, discount, 0.0)[1] != 0, Status.NOT_RUN))
+    return backups.verdict(solution, residual, discount, backups.TOLERANCE)[1]
 
 
 @dataclass(frozen=True)
@@ -159,8 +172,11 @@ class _Evaluate:
         if self.timescale.steps:
             return {"value/step/state": value, "status": _finite_status(dynamics, value)}
         earned = sum_rows(policy * task.finite_under(policy).reward)
-        residual = size(dynamics.live(earned + discount * dynamics.under(policy).expect(value)[0] - value))
-        return {"value/state": value, "status": backups.verdict(value, residual, discount, backups.TOLERANCE)[1]}
+        change = once(dynamics.live(earned + discount * dynamics.under(policy).expect(value)[0] - value), 1)
+        residual = size(change)
+        if dynamics.cell_axes:  # beside a huge value, the others' residuals pass for rounding
+            residual = jnp.where(backups.unsettled(change, value, discount, 0.0), jnp.inf, residual)
+        return {"value/state": value, "status": _solved(dynamics, value, residual, discount)}
 
 
 @dataclass(frozen=True)
@@ -178,10 +194,5 @@ class _Occupancy:
         residual = dynamics.live(
             start + cell["discount"] * dynamics.under(cell["policy"]).push(sum_rows(visits)[None])
         ) - sum_rows(visits)
-        _, status = backups.verdict(
-            evaluation.total_mass(sum_rows(visits))[None],
-            evaluation.total_mass(residual),
-            cell["discount"],
-            backups.TOLERANCE,
-        )
-        return {name: visits, "status": status}
+        total = evaluation.total_mass(sum_rows(visits))[None]
+        return {name: visits, "status": _solved(dynamics, total, evaluation.total_mass(residual), cell["discount"])}
