@@ -61,6 +61,8 @@ def test_columns_keep_final_values_traps_temperatures_and_horizons(columns):
             mdp, discount=DISCOUNTS, horizon=xr.DataArray(range(1, 14), dims="discount"), **options
         ),
         lambda **options: ji.evaluate(mdp, policy, rewards, discount=0.9, **options),
+        lambda **options: ji.evaluate(mdp, [policy] * 3, discount=DISCOUNTS, horizon=3, **options),
+        lambda **options: ji.occupancy(mdp, policy, discount=DISCOUNTS, horizon=3, **options).to_dataset(),
     ):
         shared, alone = (
             driver(batching=batching).drop_vars(["iterations", "error_bound"], errors="ignore")

@@ -32,8 +32,7 @@ def iterate(
     """Apply `step` until `until` holds or `limit` steps are spent. Returns the state and the count.
 
     Where `until` gives a flag for each column of the state, each stops, and is counted, on its own. A GPU tests for
-    the end every `stride` steps, and discards those that it took past it. That suits a step with no
-    loop of its own.
+    the end every `stride` steps, and discards those that it took past it. That suits a step with no inner loop.
     """
 
     def going(carry: tuple[State, Array]) -> Array:

@@ -61,7 +61,7 @@ class Caller:
         job = job if self.vectorised else job.together or job
         self.job = job = job.fused(FREE_BYTES["gpu"] if self.vectorised else _CALL_BYTES // 2)
         self.split = job.size == 1 and job.work_bytes > _SPLIT_BYTES and runtime.workers != 1
-        self.n_devices = n_devices
+        self.n_devices, self.fits = n_devices, False
         self.placed: tuple[int, Any] = (-1, None)
         self.width = job.columns or min(max(_CALL_BYTES // job.io_bytes, 1), _CALL_CELLS)
         if self.vectorised:
@@ -93,17 +93,16 @@ class Caller:
 
     def chunking(self) -> Chunking | None:
         """One call's cells under `vmap`, once the compiled program is known to fit. None where time sizes chunks."""
-        while self.vectorised:
+        while self.vectorised and not self.fits:
             with self._scope(), self._narrowing(self.width):
                 arguments = self._arguments(np.zeros(1, np.int64), 0, self.width)
                 program = program_for(self.job.kernel, True, self.split, self.device, arguments)
                 with _turns[self.device]:
                     excess = program.device_bytes / max(_DEVICE_SHARE * free_memory(self.device), 1)
                 excess = max(excess, program.host_bytes / self._host_room())
-                if excess <= 1 or self.width == 1:
-                    return Chunking(self.width, len(self.job.shared) == 1)
-                self.width = _power_of_two(self.width / excess)
-        return None
+                self.fits = excess <= 1 or self.width == 1
+                self.width = self.width if self.fits else _power_of_two(self.width / excess)
+        return Chunking(self.width, len(self.job.shared) == 1) if self.vectorised else None
 
     @contextmanager
     def _narrowing(self, width: int) -> Iterator[None]:
@@ -140,6 +139,7 @@ class Caller:
 
     def __call__(self, indices: Indices) -> tuple[list[Part], float]:
         """The outputs of each call, as views of the program's own, and the seconds taken, less compilation."""
+        self.chunking()  # the chunks may have been sized for another device
         job, parts, began = self.job, [], time.perf_counter()
         if len(job.shared) > 1:
             indices = indices[np.argsort(job.owners(indices), kind="stable")]
@@ -154,7 +154,7 @@ class Caller:
                     arguments, paused = self._arguments(some, owner, width), time.perf_counter()
                     program = program_for(job.kernel, self.vectorised, self.split, self.device, arguments)
                     began += time.perf_counter() - paused
-                    with _turns[self.device] if self.vectorised else nullcontext():
+                    with _turns[self.device] if program.device_bytes else nullcontext():  # known only for wide calls
                         outputs = {name: np.asarray(x)[: len(some)] for name, x in program.call(*arguments).items()}
                     parts.append((some, job.keep(outputs, some) if job.keep else outputs))
                     indices = indices[len(some) :]

@@ -67,10 +67,14 @@ def _pays(dynamics: Dynamics, timescale: Timescale, given_policy: bool) -> bool:
 def together(job: Job, batch: Batch, inputs: dict[str, Batched], timescale: Timescale) -> Job | None:
     """The job with cells as columns, where that is the faster."""
     dynamics = job.shared[0][0]
-    if batch.size < _FEWEST_CELLS or not _pays(dynamics, timescale, "policy" in inputs):
+    if batch.size < _FEWEST_CELLS:
         return None
-    tables = [name for name, item in inputs.items() if item.cell_shape]
-    # A run of cells shares its dynamics and any policy; and, if it is still long then, all of its tables.
+    if not all(
+        _pays(each, timescale, "policy" in inputs) for each in {each[0].layout: each[0] for each in job.shared}.values()
+    ):
+        return None
+    tables = ["policy"] if timescale.steps else [name for name, item in inputs.items() if item.cell_shape]
+    # A run of cells shares its dynamics and any policy; and, if it is still long then, a linear system's other tables.
     slow = {"environment"} if any(each[0] is not dynamics for each in job.shared) else set()
     common: list[str] = []
     for names in (["policy"], tables) if "policy" in inputs else ():
