@@ -67,7 +67,10 @@ def test_selection_follows_validation_and_skips_failed_cells(reference):
     errors = xr.DataArray([[0.0, 5], [0, 5]], {"discount": [0.1, 0.9]}, ("environment", "discount"))
     codes = errors.copy(data=[[Status.ITERATION_LIMIT, Status.CONVERGED], [Status.NOT_FINITE] * 2])
     np.testing.assert_array_equal(
-        sweep_results.select("cv", errors, errors, codes, "discount")["cv_discount"], [0.9, np.nan]
+        sweep_results.select("cv", errors.values, codes.values, errors.variable, "discount", errors.discount.values)[
+            "cv_discount"
+        ],
+        [0.9, np.nan],
     )
 
 

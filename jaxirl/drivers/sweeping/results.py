@@ -1,6 +1,7 @@
 """A sweep's result: the paper's cross-validation (Section 5.2) and oracle, and the tidy tables."""
 
 import json
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from jaxirl.irl.outputs import parse
 from jaxirl.numerics import status
 from jaxirl.numerics.status import Status
 from jaxirl.runtime.jobs import Outputs
+from jaxirl.shapes import HostArray
 
 _REPEATS = ("seed", "environment")
 # Where a sweep mixes discounts and horizons, each method sits at the value that switches the other off.
@@ -21,39 +23,42 @@ _NEUTRAL = {"discount": 1.0, "horizon": np.inf}
 
 def piece(batch: Batch, outputs: Outputs, inputs: dict[str, Batched], mdp: MDP | None) -> xr.Dataset:
     """One method on one task, with `mdp` to label any tables. Statuses are still codes."""
-    dims, shape, variables = tuple(batch.sizes), tuple(batch.sizes.values()), {}
+    *dims, _ = batch.sizes  # the split is the last
+    shape, timescale = tuple(batch.sizes.values()), "horizon" if "horizon" in inputs else "discount"
+    whole, trained = {}, {}
     for key, values in outputs.items():
         name, core = parse(key)
         if name != "status":  # a failed cell holds NaN, which means skip
             values[~status.usable(outputs["status"])] = np.nan
-        variables[name] = (dims + core, values.reshape(shape + values.shape[1:]))
-    both = xr.Dataset(variables, batch.coords | ({"state": mdp.states, "action": mdp.actions} if mdp else {}))
-    timescale = "horizon" if "horizon" in inputs else "discount"
-    fixed = {name: inputs[name].values for name in ("seed", "coverage", timescale) if not inputs[name].dims}
-    result = both.isel(split=0).drop_vars("validation_error").assign_coords(fixed)
-    if batch.sizes["split"] > 1:
-        trained = both.isel(split=1)
-        result["validation_error"] = trained["validation_error"]
-        result["train_error_count"] = trained["error_count"]
-        result["train_status"] = trained["status"]
+        splits = np.moveaxis(values.reshape(shape + values.shape[1:]), len(dims), 0)
+        whole[name], trained[name] = (xr.Variable((*dims, *core), splits[at]) for at in (0, -1))
+    del whole["validation_error"]
+    if validated := batch.sizes["split"] > 1:
+        whole["validation_error"] = trained["validation_error"]
+        whole |= {"train_error_count": trained["error_count"], "train_status": trained["status"]}
     if timescale in dims:
-        result = result.assign(
-            select("oracle", result["error_count"], result["error_count"], result["status"], timescale)
-        )
-        if "validation_error" in result:
-            worst = result["status"].clip(min=result["train_status"])
-            result = result.assign(select("cv", result["validation_error"], result["error_count"], worst, timescale))
-    return result
+        choose = partial(select, errors=whole["error_count"], dim=timescale, candidates=batch.coords[timescale])
+        whole |= choose("oracle", whole["error_count"].values, whole["status"].values)
+        if validated:
+            worst = np.maximum(whole["status"].values, trained["status"].values)
+            whole |= choose("cv", trained["validation_error"].values, worst)
+    fixed = {name: inputs[name].values for name in ("seed", "coverage", timescale) if not inputs[name].dims}
+    return xr.Dataset(whole, batch.coords | ({"state": mdp.states, "action": mdp.actions} if mdp else {}) | fixed)
 
 
-def select(name: str, criterion: xr.DataArray, errors: xr.DataArray, codes: xr.DataArray, dim: str) -> dict[str, Any]:
+def select(
+    name: str, criterion: HostArray, codes: HostArray, errors: xr.Variable, dim: str, candidates: HostArray
+) -> dict[str, xr.Variable]:
     """The first candidate with the least `criterion`, among those that did not fail, and its errors."""
-    usable = status.usable(codes)
-    at = {dim: criterion.where(usable, np.inf).argmin(dim)}
-    found = usable.any(dim)
-    chosen = {dim: criterion[dim].isel(at), "error_count": errors.isel(at)}
-    variables = {f"{name}_{key}": value.drop_vars(dim).where(found) for key, value in chosen.items()}
-    return variables | {f"{name}_status": codes.isel(at).drop_vars(dim)}
+    axis, usable = errors.dims.index(dim), status.usable(codes)
+    at, found = np.where(usable, criterion, np.inf).argmin(axis, keepdims=True), usable.any(axis, keepdims=True)
+    chosen = {
+        dim: np.where(found, candidates[at], np.nan),
+        "error_count": np.where(found, np.take_along_axis(errors.values, at, axis), np.nan),
+        "status": np.take_along_axis(codes, at, axis),
+    }
+    others = [other for other in errors.dims if other != dim]
+    return {f"{name}_{key}": xr.Variable(others, value.squeeze(axis)) for key, value in chosen.items()}
 
 
 def merge(pieces: dict[tuple[str, str], xr.Dataset], listed: dict[str, bool]) -> xr.Dataset:
@@ -78,7 +83,7 @@ def merge(pieces: dict[tuple[str, str], xr.Dataset], listed: dict[str, bool]) ->
     rows = [laid[at : at + len(methods)] for at in range(0, len(laid), len(methods))]
     merged = laid[0] if len(laid) == 1 else _joined([_joined(row, "algorithm") for row in rows], "task")
     for name in [str(name) for name in merged.data_vars if str(name).endswith("status")]:
-        codes = merged[name].fillna(int(Status.NOT_RUN)).values.astype(np.int8)
+        codes = np.nan_to_num(merged[name].values, nan=Status.NOT_RUN).astype(np.int8)
         if name == "status":
             merged["converged"] = (merged[name].dims, status.usable(codes))
         merged[name] = xr.Variable(merged[name].dims, status.labels(codes), fastpath=True)
