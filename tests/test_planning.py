@@ -180,7 +180,7 @@ def test_named_dimensions_batch_and_new_values_do_not_compile():
     plan = ji.solve([mdp.dynamics for mdp in mdps], rewards, discount=[0.5, 0.9])
     assert plan.policy.dims == ("environment", "discount", "state", "action")
     before = compilations.count
-    np.testing.assert_allclose(plan.value[2, 1], ji.solve(mdps[2], discount=0.9, tolerance=1e-9).value, atol=1e-7)
+    np.testing.assert_allclose(plan.value[1:, 1], ji.solve(mdps[1:], discount=0.9, tolerance=1e-9).value, atol=1e-7)
     assert compilations.count == before
 
 
