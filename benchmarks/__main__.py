@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from jaxirl.cli.benchmark import level_field
 
-SUITES = ("paper", "peers", "large", "wide", "overheads", "scale", "accuracy")
+SUITES = ("paper", "peers", "large", "wide", "held-out", "overheads", "scale", "accuracy")
 
 
 def main() -> None:

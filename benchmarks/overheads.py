@@ -29,7 +29,7 @@ for size in np.linspace(20, 200, 30).astype(int).tolist():
 
 def fixed_cost() -> Iterator[Row]:
     switch = ji.Dynamics.from_dense([[[1, 0], [0, 1]], [[0, 1], [1, 0]]])
-    yield "solve on two states, ms", 1e3 * timed(lambda: ji.solve(switch, [0, 1], discount=0.5)), "0.45"
+    yield "solve on two states, ms", 1e3 * timed(lambda: ji.solve(switch, [0, 1], discount=0.5)), "0.24"
 
 
 def own_dynamics() -> Iterator[Row]:

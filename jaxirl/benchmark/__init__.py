@@ -21,7 +21,7 @@ def environments(task: str, count: int = 10, **options: Any) -> list[MDP]:
     return [envs.make(task, seed, **options) for seed in range(count)]
 
 
-def _dense(n_states: int, n_actions: int) -> MDP:
+def dense(n_states: int, n_actions: int) -> MDP:
     rng = np.random.default_rng(0)
     transitions = rng.dirichlet(np.ones(n_states), (n_states, n_actions))
     return MDP(Dynamics.from_dense(transitions), rng.random((n_states, n_actions)), np.full(n_states, 1 / n_states))
@@ -43,17 +43,20 @@ FAMILIES: dict[str, Callable[[], MDP]] = {
     "Garnet 2,000": partial(envs.make, "garnet", states=2_000),
     "chain 300": partial(envs.make, "double-chain", length=300),
     "100 x 64 actions": partial(envs.make, "garnet", states=100, actions=64, successors=5),
-    "dense 100": partial(_dense, 100, 4),
-    "dense 1,000": partial(_dense, 1_000, 4),
+    "dense 100": partial(dense, 100, 4),
+    "dense 1,000": partial(dense, 1_000, 4),
 }
+
+
+def _headline(job: Callable[..., Case], options: Options) -> Case:
+    case = job(environments("gridworld-hard"), DISCOUNTS, options)
+    return replace(case, rivals=[replace(rival, target=10) for rival in case.rivals])
 
 
 def quick(options: Options) -> Suite:
     return {
-        "planning, 225 states, 10 x 20": lambda: jobs.planning(environments("gridworld-hard"), DISCOUNTS, options),
-        "soft planning, 225 states, 10 x 20": lambda: jobs.soft_planning(
-            environments("gridworld-hard"), DISCOUNTS, options
-        ),
+        "planning, 225 states, 10 x 20": partial(_headline, jobs.planning, options),
+        "soft planning, 225 states, 10 x 20": partial(_headline, jobs.soft_planning, options),
         "LP.paper, 100 states, 60 LPs": partial(jobs.lp_sweep, "gridworld-simple", 1, [0.1, 0.5, 0.9], options),
         "MaxEnt, gridworld-simple": lambda: jobs.maxent(environments("gridworld-simple", 1), DISCOUNTS, options),
         "AceIRL.paper, double-chain, 10 seeds": partial(jobs.exploration, "double-chain", 10, 50, 4, options),
@@ -89,7 +92,7 @@ def wide(options: Options, families: dict[str, Callable[[], MDP]] = FAMILIES) ->
 
     def driver(job: Any, family: str, batch: bool) -> Case:
         discounts = (DISCOUNTS[1::3] if job is jobs.maxent else DISCOUNTS) if batch else [0.9]
-        return job(_with_new_rewards(families[family](), 4 if batch else 1), discounts, options)
+        return job(_with_new_rewards(replace(families[family](), horizon=None), 4 if batch else 1), discounts, options)
 
     suite: Suite = {
         f"{name} | {family} | {'batch' if batch else 'one'}": partial(driver, job, family, batch)
