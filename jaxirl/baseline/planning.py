@@ -42,7 +42,8 @@ def discounted_sum(matrix: Any, discount: float, rhs: Floats) -> Floats:
         dense = matrix.toarray() if sparse.issparse(matrix) else matrix
         return np.asarray(np.linalg.solve(np.eye(size) - discount * dense, rhs), float)
     system = sparse.eye_array(size, format="csr") - discount * matrix
-    if size > _SPARSE_SOLVE_STATES:
+    scattered = np.abs(system.indices[system.indptr[:-1]] - np.arange(size)).max() > size / 2  # its factors fill in
+    if size > _SPARSE_SOLVE_STATES or scattered:
         solution, failed = bicgstab(
             system, rhs, x0=np.linspace(0, 1, size) * np.abs(rhs).max(), rtol=1e-13, maxiter=2_000
         )
