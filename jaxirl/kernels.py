@@ -201,9 +201,12 @@ def fit(
     require(method.channels(one, timescale)[1] == 1, f"{method.name} needs whole episodes here; use jaxirl.fit")
     prior = jax.tree.map(_floats, Prior.of(getattr(method, "prior", None)).penalty) if method.takes_prior else None
     given = (None if array is None else _floats(array) for array in (features, initial))
-    problem = Problem(
-        method.prepare(dynamics), flip(_table(dynamics, counts))[None], timescale, next(given), prior, *given
+    prepared = method.prepare(
+        dynamics, dynamics.n_states if features is None else jnp.shape(_floats(features))[-1], None
     )
+    by_state = method.takes_prior and Prior.of(getattr(method, "prior", None)).states
+    tallies = flip(_table(dynamics, counts))[None]
+    problem = Problem(prepared, tallies, timescale, next(given), prior, next(given), state_weights=by_state)
     return _fit(ByValue(method.program()), problem)
 
 

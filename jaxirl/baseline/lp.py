@@ -73,7 +73,9 @@ def lp(transitions: Transitions, counts: Floats, discount: float, slack_cost: fl
     links, n_slacks = _links(state)
     own = sparse.eye_array(n_states, format="csr")[np.repeat(np.arange(n_states), n_actions)]
     result = linprog(
-        np.concatenate([np.full(n_states, (1 - discount) / (slack_cost * n_states)), np.ones(n_slacks)]),
+        np.concatenate(
+            [np.full(n_states, (1 - discount) / (slack_cost * n_states) * shown.any(1).mean()), np.ones(n_slacks)]
+        ),
         A_ub=-sparse.block_array([[leads, links], [own - discount * matrix, None]]),
         b_ub=np.concatenate([-np.ones(len(state)), np.zeros(own.shape[0])]),
     )

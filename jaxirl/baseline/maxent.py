@@ -29,7 +29,10 @@ def maxent(
     """
     if method not in ("lbfgs", "newton"):
         raise ValueError(f"unknown method {method!r}; choose from lbfgs, newton")
-    units = np.ones(len(counts)) if features is None else np.abs(features).reshape(-1, features.shape[-1]).max(0)
+    units = np.ones(len(counts))
+    if features is not None:
+        columns, ends = features.reshape(-1, features.shape[-1]), flat(transitions).sum(1).min() < 1 - 1e-12
+        units = np.abs(columns).max(0) if ends else np.ptp(columns, axis=0)
     units = np.where(units > 0, units, 1)
     scaled = None if features is None else features / units
     precision = 0.0 if prior is None else prior**-2.0

@@ -84,7 +84,7 @@ def fisher_scoring(
     return _minimise(evaluate, np.zeros(n_features))
 
 
-def _local_table(matrix: Any) -> tuple[Any, Floats]:
+def local_table(matrix: Any) -> tuple[Any, Floats]:
     """Each state's successors `[S, K]`, itself included, and the chances `[S, A, K]` of reaching them."""
     entries, (n_pairs, n_states) = matrix.tocoo(), matrix.shape
     state, states = entries.row.astype(np.int64) // (n_pairs // n_states), np.arange(n_states)
@@ -108,7 +108,7 @@ def _normal_equations(
             return _solve(rows.T @ rows, rhs)
 
         return np.reshape(transitions, (n_states, -1, n_states)), np.eye(n_states), dense
-    successors, table = _local_table(transitions)
+    successors, table = local_table(transitions)
     own = np.eye(table.shape[2])[(successors == np.arange(n_states)[:, None]).argmax(1)]
     below = successors[:, :, None] - successors[:, None]
     kept, depth = np.flatnonzero(below >= 0), below.max() + 1

@@ -11,18 +11,19 @@ from scipy import sparse
 from jaxirl.errors import require
 from jaxirl.files.models import read_model, with_feature_table
 from jaxirl.inputs import labels
-from jaxirl.inputs.demonstrations import CUT_OFF, ENDED, Demonstrations
+from jaxirl.inputs.demonstrations import CUT_OFF, Demonstrations
 from jaxirl.inputs.estimation import estimate_dynamics, require_discrete
 from jaxirl.inputs.features import as_labelled
 from jaxirl.inputs.mdp import MDP, in_one_order
 from jaxirl.inputs.occupancy import Occupancy
-from jaxirl.inputs.tables import is_table
+from jaxirl.inputs.tables import Names, is_table
 from jaxirl.shapes import ByFeature
 
 
-def as_demonstrations(demos: Any) -> Demonstrations:
+def as_demonstrations(demos: Any, cluster: Names = None) -> Demonstrations:
+    require(not cluster or is_table(demos), "cluster names a table's column; give it where you build the log")
     if is_table(demos):
-        demos = Demonstrations.from_table(demos)
+        demos = Demonstrations.from_table(demos, cluster=cluster)
     require(isinstance(demos, Demonstrations), f"expected Demonstrations, not {type(demos).__name__}")
     require(len(demos), "there are no demonstrations: at least one decision is needed")
     return demos
@@ -99,7 +100,7 @@ def _estimated(logs: Sequence[Demonstrations], features: ByFeature, myopic: bool
             cause = "the feature table has no row for state {state}, action {action}"
             log.refuse(~allowed[log.state_code, log.action_code], cause, always=False)
         if myopic and (log.next_code == CUT_OFF).all():
-            log = replace(log, next_code=np.full(len(log), ENDED, np.int32))
+            log = replace(log, next_code=log.state_code)
         mdp = MDP(estimate_dynamics(log, allowed)[0], states=states, actions=actions)
         pairs.append((mdp if features is None else with_feature_table(mdp, features, own_states=False), log))
     return pairs

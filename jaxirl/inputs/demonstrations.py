@@ -39,6 +39,7 @@ class Demonstrations:
     weight: Floats | None = None
     rewards: Table | None = None  # one column, read only if someone plans with it
     episodes: HostArray | None = None  # their names, where they have any
+    cluster: Codes | None = None  # of each row, where errors are clustered by something other than the episode
 
     @classmethod
     def from_arrays(
@@ -51,16 +52,18 @@ class Demonstrations:
         ended: ArrayLike | None = None,
         weight: ArrayLike | None = None,
         reward: ArrayLike | None = None,
+        cluster: ArrayLike | None = None,
         check_steps: bool = True,
     ) -> Self:
         """One entry per decision. Without `episode`, each decision is an episode of its own.
 
         `state` may have a column for each of its parts. `ended` is true where an episode ended with that decision;
-        other episodes were cut off. A decision with `weight` 3 counts as three. `check_steps=False` accepts steps
-        to which the model gives no probability.
+        other episodes were cut off. A decision with `weight` 3 counts as three. `cluster` names the group, such as
+        the person, within which decisions may be alike. `check_steps=False` accepts steps to which the model gives no
+        probability.
         """
         given = {"state": state, "action": action, "episode": episode, "next_state": next_state, "ended": ended}
-        given |= {"weight": weight, "reward": reward}
+        given |= {"weight": weight, "reward": reward, "cluster": cluster}
         frames = {name: _columns(name, values) for name, values in given.items() if values is not None}
         indexed = {name: x.index for name, x in given.items() if isinstance(x, pd.Series | pd.DataFrame)}
         first = next(iter(indexed.values()), None)
@@ -88,6 +91,7 @@ class Demonstrations:
         weight: str | None = None,
         chosen: str | None = None,
         reward: str | None = None,
+        cluster: Names = None,
         ignore: Names = None,
         check_steps: bool = True,
         check_labels: bool = True,
@@ -102,6 +106,7 @@ class Demonstrations:
             step: sorts each episode's rows, which otherwise count in the order given.
             weight: how many decisions each row stands for.
             chosen: true in the rows that are decisions, where the others list the alternatives.
+            cluster: the group, such as the person, within which decisions may be alike. By default the episode.
             ignore: columns that mean nothing here, whatever their names.
             check_labels: refuse two words that differ only in letter case or spacing.
             form: `encoding`, `separator`, `decimal` and `sheet`, where they are not to be detected.
@@ -110,8 +115,12 @@ class Demonstrations:
         named |= {"ended": ended, "step": step, "weight": weight, "chosen": chosen, "reward": reward}
         header = [*as_list(named["state"]), *as_list(named["action"])]
         labelled = ["episode", "next_state", "ended", "terminated", "step", *as_list(episode), *as_list(next_state)]
+        labelled += as_list(cluster)
         read = Table.of(table, header, labelled, form)
-        return cls.of_columns(read, read.roles(named, logs.USUAL, ignore), check_steps, check_labels)
+        roles = read.roles(named, logs.USUAL, ignore)
+        if cluster:  # its column may have another role too
+            roles["cluster"] = [read.need(name) for name in as_list(cluster)]
+        return cls.of_columns(read, roles, check_steps, check_labels)
 
     @classmethod
     def of_columns(cls, table: Table, roles: dict[str, list[int]], check_steps: bool, check_labels: bool) -> Self:
@@ -121,6 +130,8 @@ class Demonstrations:
         demos = cls(
             *codes, log.states, log.actions, log.table.frame.index, check_steps, log.weight, rewards, log.episodes
         )
+        if "cluster" in roles:
+            demos = replace(demos, cluster=log.table.encode(roles["cluster"], check=check_labels)[0][0])
         demos = (demos if log.order is None else demos._take(log.order))._linked()
         if demos.weight is None or demos.weight.all():
             return demos
@@ -134,7 +145,7 @@ class Demonstrations:
         return self
 
     def _take(self, rows: HostArray) -> Self:
-        names = ("state_code", "action_code", "next_code", "episode", "rows", "weight")
+        names = ("state_code", "action_code", "next_code", "episode", "rows", "weight", "cluster")
         taken = {name: values[rows] for name in names if (values := getattr(self, name)) is not None}
         return replace(self, **taken, rewards=None if self.rewards is None else self.rewards.take(rows))
 
@@ -212,14 +223,26 @@ class Demonstrations:
         kept, episode = np.unique(part.episode, return_inverse=True)
         return replace(part, episode=episode, episodes=None if self.episodes is None else self.episodes[kept])
 
+    def followed_by(self, other: Self) -> Self:
+        """The decisions of two logs that have the same labels."""
+        parts = {
+            name: [getattr(self, name), getattr(other, name)] for name in ("state_code", "action_code", "next_code")
+        }
+        parts["episode"] = [self.episode, other.episode + self.n_episodes]
+        if self.weight is not None or other.weight is not None:
+            parts["weight"] = [self.weights, other.weights]
+        joined: dict[str, Any] = {name: np.concatenate(pair) for name, pair in parts.items()}
+        return replace(self, **joined, rows=self.rows.append(other.rows), rewards=None, episodes=None, cluster=None)
+
     def to_table(self) -> pd.DataFrame:
-        """A table that `from_table` reads back, given `weight='weight'` if there are weights."""
+        """A table that `from_table` reads back, given `weight='weight'` and `cluster='cluster'` if it has those."""
         following = pd.Series(self.states[np.maximum(self.next_code, 0)]).convert_dtypes()
         columns = {"episode": self.episode, "state": self.state, "action": self.action}
         table = pd.DataFrame(columns).assign(
             next_state=following.where(self.next_code >= 0), ended=self.next_code == ENDED
         )
         table = table if self.rewards is None else table.assign(reward=self.rewards.frame.iloc[:, 0].array)
+        table = table if self.cluster is None else table.assign(cluster=self.cluster)
         return table if self.weight is None else table.assign(weight=self.weight)
 
     def relabelled(self, states: HostArray, actions: HostArray) -> Self:

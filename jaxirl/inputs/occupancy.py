@@ -23,10 +23,16 @@ class Occupancy:
     start: ByState = None
     episodes: float = 1e6
 
+    def _table(self, mdp: MDP) -> Floats:
+        return mdp.matcher().arrange("visits", self.visits, ("state", "action"), fill=0).alone("visits")
+
+    def by_action(self, mdp: MDP) -> bool:
+        return self._table(mdp).ndim == 2
+
     def on(self, mdp: MDP) -> tuple[Floats, Floats]:
         """The visits `[S, A]` and the start `[S]` of all the episodes together."""
         matcher, allowed = mdp.matcher(), mdp.dynamics.allowed
-        visits = matcher.arrange("visits", self.visits, ("state", "action"), fill=0).alone("visits")
+        visits = self._table(mdp)
         shapes = list(allowed.shape[:1]), list(allowed.shape)
         require(
             list(visits.shape) in shapes, f"visits must have shape {shapes[0]} or {shapes[1]}, not {list(visits.shape)}"

@@ -56,7 +56,7 @@ def _solve_dense(matrix: Array, rhs: Array) -> Array:
     return cholesky_solve(cholesky(matrix + jnp.diag(ridge(matrix))), rhs)
 
 
-def scale_by_curvature(solve: Callable[[Array, Array], Array] = _solve_dense) -> optax.GradientTransformationExtraArgs:
+def scale_by_curvature(solve: Callable[[Any, Array], Array] = _solve_dense) -> optax.GradientTransformationExtraArgs:
     """Precondition by what is passed as `curvature`; with the Fisher matrix, this is Fisher scoring."""
 
     def update(gradient: Any, state: Any, params: Any = None, *, curvature: Array, **_: Any) -> tuple[Any, Any]:
@@ -88,7 +88,7 @@ def minimise(
     without, its updates are taken as they come, wherever the loss exists. The loop ends after a step
     that promised less than `tolerance`. `size` is the number of decisions, which scales the gradient.
     """
-    transform = optax.with_extra_args_support(optimiser)
+    transform, evaluate = optax.with_extra_args_support(optimiser), jax.jit(evaluate)  # so that it is traced once
 
     def accept(state: Descent, params: Array, at: Evaluation) -> Descent:
         direction, memory = transform.update(

@@ -43,7 +43,7 @@ class _LinearProgram(Method):
     def check(self, dynamics: Dynamics, timescale: Timescale) -> None:
         require(np.max(timescale.discount) < 1, f"{self.name} needs a discount below 1")
 
-    def prepare(self, dynamics: Dynamics) -> Dynamics:
+    def prepare(self, dynamics: Dynamics, n_weights: int, steps: int | None) -> Dynamics:
         return dynamics.regular
 
     def cell_bytes(self, dynamics: Dynamics, n_weights: int, steps: int | None) -> int:
@@ -61,7 +61,7 @@ class LP(_LinearProgram):
 
     It finds the least values that no reward below zero could give and under which each demonstrated
     action leads by a unit margin. Reward then gathers on the few states that the expert heads for.
-    `slack_cost` is the price, per state of the MDP, of a unit of missed margin.
+    `slack_cost` is the price, per state of the MDP, of a unit of missed margin where every state was seen.
     """
 
     slack_cost: float = 0.1
@@ -86,7 +86,8 @@ class LP(_LinearProgram):
             _Block(itself - discount * table.probs, [0], 0, dynamics.restrict(jnp.ones_like(shown), False)),
         ]
         # A unit margin lifts values by about 1 / (1 - discount), so this price suits every discount.
-        price = (1 - discount) / (self.slack_cost * dynamics.n_states)
+        # It lifts all the states, however few were seen, so with fewer margins to gain each must be worth more.
+        price = (1 - discount) / (self.slack_cost * dynamics.n_states) * jnp.maximum(seen.sum(), 1) / dynamics.n_states
         cost = jnp.full(dynamics.n_states, price, dtype)
         return _assemble(table, blocks, cost, seen[None], self.tie_break * (1 - discount) * price, jnp.inf)
 

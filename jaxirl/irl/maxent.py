@@ -12,13 +12,15 @@ import optax
 from jax import Array
 
 from jaxirl.errors import require, require_choice, require_count
-from jaxirl.inputs.demonstrations import ENDED, Codes, Demonstrations
+from jaxirl.inputs.demonstrations import Codes, Demonstrations
 from jaxirl.irl import descent, maxent_values, normal_equations
-from jaxirl.irl.maxent_loss import Loss, MeasureLoss, VisitLoss, lu_bytes, score_bytes
+from jaxirl.irl.maxent_loss import Loss, lu_bytes, score_bytes
 from jaxirl.irl.maxent_paper import PaperMaxEnt
+from jaxirl.irl.maxent_visits import MeasureLoss, VisitLoss
 from jaxirl.irl.method import Fit, Method, Problem
-from jaxirl.irl.priors import Prior
+from jaxirl.irl.priors import FEW_WEIGHTS, Prior
 from jaxirl.irl.rewards import RewardFunction
+from jaxirl.irl.sensitivity import sensitivity
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import largest
 from jaxirl.numerics.status import Status, first_status
@@ -26,9 +28,10 @@ from jaxirl.planning.backups import NEVER
 from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, LOOKAHEAD, Timescale
 from jaxirl.shapes import Scalar, flip
 
-AUTO_PRIORS = ("gaussian(1)", "gaussian(10)", "sparse(3)", "sparse(30)")
-AUTO_PRIOR_WEIGHTS = 16  # with fewer weights, a weak prior serves, and keeps intervals honest
+AUTO_PRIORS = ("sparse(3)", "sparse(30)", "gaussian(1)", "gaussian(10)")
+WITH_STATES = ("sparse(3)+states", "gaussian(1)+states", "gaussian(10)+states")
 FISHER_PARAMETERS = 64  # with more, L-BFGS's many cheap steps win
+SAMPLED_STATES = 512  # with more, sampling for intervals would take minutes
 SCORE_BYTES = 2e8  # the most memory for the derivatives of the policy in every parameter
 
 
@@ -93,9 +96,21 @@ class MaxEnt(Method):
     def n_weights(self, n_features: int) -> int:
         return n_features if self.reward is None else sum(map(np.size, jax.tree.leaves(self.reward.parameters)))
 
-    def priors(self, n_weights: int) -> Any:
-        if self.prior == "auto" and n_weights >= AUTO_PRIOR_WEIGHTS:
-            return AUTO_PRIORS if self.linear else AUTO_PRIORS[:2]
+    def priors(self, dynamics: Dynamics, n_weights: int, with_features: bool) -> Any:
+        if self.prior != "auto" or n_weights < FEW_WEIGHTS:
+            return None
+        if not self.linear:
+            return AUTO_PRIORS[2:]
+        extended = n_weights + dynamics.n_states
+        quick = (
+            self.may_use_values(self.prepare(dynamics, extended, None), extended, None) or extended <= FISHER_PARAMETERS
+        )
+        return WITH_STATES * (with_features and quick and not self.deadline) + AUTO_PRIORS
+
+    def prepare(self, dynamics: Dynamics, n_weights: int, steps: int | None) -> Dynamics:
+        small = dynamics.n_states <= min(n_weights, maxent_values.NEWTON_STATES) and not dynamics.is_traced
+        small = small and not dynamics.layout.spread
+        return dynamics.regular if small and self.may_use_values(dynamics.regular, n_weights, steps) else dynamics
 
     def program(self) -> Self:
         shared = copy.copy(self)  # `replace` would lose what a subclass keeps outside its fields
@@ -122,12 +137,7 @@ class MaxEnt(Method):
             not self.deadline or longest <= horizon,
             f"an episode has {longest} decisions, more than the deadline of {horizon}",
         )
-        count = steps or 1 << (longest - 1).bit_length()
-        if self.objective == "likelihood":
-            return demos.step, count
-        require(demos.even_weights, "occupancy matching needs one weight for all of an episode's decisions")
-        cut = np.append(demos.episode[1:] != demos.episode[:-1], True) & (demos.next_code != ENDED)
-        return demos.step + count * cut, 2 * count
+        return demos.step, steps or 1 << (longest - 1).bit_length()
 
     def uses_fisher(self, dynamics: Dynamics, n_weights: int, steps: int | None) -> bool:
         small = n_weights <= FISHER_PARAMETERS and score_bytes(dynamics, n_weights, steps) <= SCORE_BYTES
@@ -136,7 +146,7 @@ class MaxEnt(Method):
     def may_use_values(self, dynamics: Dynamics, n_weights: int, steps: int | None) -> bool:
         """Whether one weight per state would be found by Newton's method on the values."""
         plain = self.objective == "likelihood" and self.reward is None and not self.learn_discount and steps is None
-        many = self.optimiser == "auto" and n_weights == dynamics.n_states > FISHER_PARAMETERS
+        many = self.optimiser == "auto" and n_weights >= dynamics.n_states and n_weights > FISHER_PARAMETERS
         return plain and many and maxent_values.suits(dynamics)
 
     def cell_bytes(self, dynamics: Dynamics, n_weights: int, steps: int | None) -> int:
@@ -158,11 +168,11 @@ class MaxEnt(Method):
     def _search(self, model: Loss) -> _Search:
         dynamics, sizes = model.dynamics, (len(model.start), model.steps)
         # The Hessian in the values is too ill-conditioned for float32.
-        exact = model.has_fisher and model.problem.given_features is None and model.counts.dtype == np.float64
+        exact = model.has_fisher and model.rewards.by_state and model.counts.dtype == np.float64
         if exact and self.may_use_values(dynamics, *sizes):
             values = maxent_values.ValueLoss(model)  # any values belong to some reward, so any start will do
             newton = descent.scale_by_curvature(values.newton_step)
-            return _Search(values.with_hessian, values.start, newton, values.weights_and_agent)
+            return _Search(values.with_hessian, values.start, newton, model.from_values)
         start, status = model.feasible_start() if model.undiscounted else (model.start, Status.CONVERGED)
         if model.has_fisher and self.uses_fisher(dynamics, *sizes):
             return _Search(model.with_fisher, start, descent.scale_by_curvature(), status=status)
@@ -199,25 +209,37 @@ class MaxEnt(Method):
             otherwise=Status.PRECISION_LIMIT,
         )
         params = search.decode(state.params)[0]
-        weights, discount = model.split(params)
-        log_policy = dynamics.restrict(at.log_policy if self.deadline else at.log_policy[0], NEVER)
+        extras = {"_params": params, "_value": value}
+        return self._described(
+            model, params, at.log_policy, objective=-at.loss, iterations=evaluations, status=status, extras=extras
+        )
+
+    def _described(self, model: Loss, params: Array, log_policy: Array, **fields: Any) -> Fit:
+        (weights, discount), likelihood = model.split(params), (model.decisions * log_policy).sum()
+        log_policy = model.dynamics.restrict(log_policy if self.deadline else log_policy[0], NEVER)
         policy = jnp.exp(log_policy)
         if self.deadline:
-            policy = jnp.where(jnp.arange(len(policy))[:, None, None] < problem.horizon, policy, 0)
+            policy = jnp.where(jnp.arange(len(policy))[:, None, None] < model.problem.horizon, policy, 0)
+        if model.problem.state_weights:
+            fields["extras"]["state_weights"] = (("state",), weights[model.state_slots])
         return Fit(
-            reward=dynamics.live(model.rewards.reward(weights)).T,
+            reward=model.full_reward(weights),
             policy=flip(policy),
             log_policy=flip(log_policy),
-            weights=weights / model.rewards.units,
-            log_likelihood=likelihood if problem.start is None else None,
-            objective=-at.loss,
-            iterations=evaluations,
+            weights=model.rewards.reported(weights),
+            log_likelihood=likelihood if model.problem.start is None else None,
             learned_discount=discount if self.learn_discount else None,
-            status=status,
-            extras={"_params": params, "_value": value},
+            **fields,
         )
+
+    def posterior(self, dynamics: Dynamics, n_weights: int, steps: int | None, seed: int) -> Method | None:
+        from jaxirl.irl.posterior import Posterior  # which extends this class
+
+        if type(self) is not MaxEnt or max(n_weights, dynamics.n_states) > SAMPLED_STATES:
+            return None
+        return Posterior(**vars(self), seed=seed)
 
     def uncertainty(self, problem: Problem, extras: Mapping[str, Any]) -> Mapping[str, Any]:
         if "_params" not in extras:  # a subclass returned a fit of its own
             return {}
-        return self._loss(problem).uncertainty(extras["_params"], extras["_value"])
+        return sensitivity(self._loss(problem), extras["_params"], extras["_value"])

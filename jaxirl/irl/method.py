@@ -29,6 +29,8 @@ class Problem:
         prior: this cell's prior, for a method that `takes_prior`. It has a `log_density(weights)`.
         initial: the weights to start from, if the user gave any.
         start: the start distribution, if `counts` is an occupancy measure, not a log's.
+        estimated: whether the dynamics were counted from the log.
+        state_weights: whether the prior asks for a weight for each state beside the features.
     """
 
     dynamics: Dynamics
@@ -38,6 +40,8 @@ class Problem:
     prior: Penalty | None = None
     initial: Weights | None = None
     start: States | None = None
+    estimated: bool = field(default=False, metadata={"static": True})
+    state_weights: bool = field(default=False, metadata={"static": True})
 
     @property
     def counts(self) -> Table:
@@ -130,7 +134,7 @@ class Method:
     def check(self, dynamics: Dynamics, timescale: Timescale) -> None:
         """Raise `InputError` for settings that do not suit. The timescale holds every cell's numbers."""
 
-    def prepare(self, dynamics: Dynamics) -> Dynamics:
+    def prepare(self, dynamics: Dynamics, n_weights: int, steps: int | None) -> Dynamics:
         """The dynamics in the storage that `fit` needs."""
         return dynamics
 
@@ -146,8 +150,8 @@ class Method:
         """This method without what a `Problem` carries, so that more calls share one compiled program."""
         return self
 
-    def priors(self, n_weights: int) -> Any:
-        """The priors among which `cross_validate` chooses by default, or None."""
+    def priors(self, dynamics: Dynamics, n_weights: int, with_features: bool) -> Any:
+        """The priors among which `cross_validate` chooses by default, or None. The first is the one to beat."""
 
     def n_weights(self, n_features: int) -> int:
         return n_features
@@ -163,3 +167,7 @@ class Method:
     def uncertainty(self, problem: Problem, extras: Mapping[str, Any]) -> Mapping[str, Any]:
         """More extras, such as `weights_se`, from those that `fit` hid. Cross-validation's folds skip this."""
         return {}
+
+    def posterior(self, dynamics: Dynamics, n_weights: int, steps: int | None, seed: int) -> "Method | None":
+        """The method that draws from this one's posterior, if there is one that suits a problem of this size."""
+        return None

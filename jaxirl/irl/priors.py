@@ -11,20 +11,25 @@ from jax import Array
 from jaxirl.errors import InputError, require
 from jaxirl.shapes import Scalar
 
+FEW_WEIGHTS = 16  # with fewer, a weak prior serves, and each weight keeps its meaning
+
 
 @dataclass(frozen=True)
 class Prior:
-    """Independent priors on each weight times its feature's largest magnitude, so units do not matter.
+    """Independent priors on each weight times its feature's range, so units do not matter.
 
     A plain number stands for `Prior.gaussian(number)`, and None for no prior. So does the text that
-    a prior prints as, such as "sparse(3)".
+    a prior prints as, such as "sparse(3)". With `states`, as in "sparse(3)+states", each state has a weight of its
+    own beside the features, under the same prior.
     """
 
     kind: str
     scale: float
+    states: bool = False
 
     def __post_init__(self) -> None:
         require(self.scale > 0, f"a prior's scale must be positive, not {self.scale}")
+        require(self.scale < np.inf or not self.states, "weights for the states beside features need a prior")
 
     @classmethod
     def gaussian(cls, scale: float) -> Self:
@@ -50,20 +55,28 @@ class Prior:
 
     @classmethod
     def _parse(cls, text: str) -> Self:
-        text = {"auto": "10", "none": "inf"}.get(text.strip().lower(), text.strip().lower())
+        text, states, rest = text.lower().replace(" ", "").partition("+states")
+        text += rest
+        text = {"auto": "10", "none": "inf"}.get(text.strip(), text.strip())
         match = re.fullmatch(r"(?:(gaussian|sparse)\()?(inf|[0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?)\)?", text)
         if match is None:
             raise InputError(f"unknown prior {text!r}; give a number, none, gaussian(SCALE) or sparse(SCALE)")
-        return cls(match[1] or "gaussian", float(match[2]))
+        return cls(match[1] or "gaussian", float(match[2]), bool(states))
+
+    @classmethod
+    def with_penalty(cls, penalty: "Penalty") -> Self:
+        if penalty.above:
+            return cls("sparse", float(1 / penalty.above), bool(penalty.states))
+        return cls("gaussian", float(penalty.precision**-0.5) if penalty.precision else np.inf, bool(penalty.states))
 
     def __str__(self) -> str:
-        return "none" if self.scale == np.inf else f"{self.kind}({self.scale:g})"
+        return "none" if self.scale == np.inf else f"{self.kind}({self.scale:g})" + "+states" * self.states
 
     @property
     def penalty(self) -> "Penalty":
         if self.kind == "gaussian":
-            return Penalty(self.scale**-2, 0.0, 0.0, 1.0)
-        return Penalty(0.0, 1 / self.scale, 30 / self.scale, self.scale / 100)
+            return Penalty(self.scale**-2, 0.0, 0.0, 1.0, float(self.states))
+        return Penalty(0.0, 1 / self.scale, 30 / self.scale, self.scale / 100, float(self.states))
 
     def log_density(self, weights: Array) -> Array:
         """Up to a constant, and differentiable."""
@@ -77,10 +90,16 @@ class Penalty(NamedTuple):
     above: Scalar  # the slope above zero
     below: Scalar
     corner: Scalar  # the width of the bend between the slopes
+    states: Scalar = 0.0  # 1 if features come with a weight for each state
 
     @property
     def is_flat(self) -> Scalar:
         return self.precision + self.above + self.below == 0
+
+    @property
+    def inverse_variance(self) -> Scalar:
+        """Unlike the curvature, which at a sharp mode would claim to know a weight that no data touch."""
+        return self.precision + (self.above * self.below) ** 2 / jnp.maximum(self.above**2 + self.below**2, 1e-30)
 
     def log_density(self, weights: Array) -> Array:
         """Zero at the mode."""

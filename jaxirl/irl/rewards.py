@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jaxirl.errors import require
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.linear import matmul
+from jaxirl.shapes import Scalar
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +36,21 @@ class RewardModel(NamedTuple):
     reward: Callable[[Array], Array]  # parameters to `[S]` or `[A, S]`
     start: Array
     units: Array  # parameters = weights * units
+    level: Callable[[Array], Scalar] = lambda _: 0.0  # the constant that `reward` leaves out, as it changes no choice
+    by_state: bool = False  # whether the last parameters are a weight for each state
+    features: Array | None = None  # of a linear reward, in the parameters' units
+
+    def reported(self, params: Array) -> Array:
+        return params[: len(self.units)] / self.units
+
+    def with_state_weights(self, n_states: int) -> "RewardModel":
+        size = len(self.units)
+        return self._replace(
+            reward=lambda params: self.reward(params[:size]) + params[size:],
+            start=jnp.pad(self.start, (0, n_states)),
+            level=lambda params: self.level(params[:size]),
+            by_state=True,
+        )
 
 
 def linear_reward(features: Array | None, weights: Array) -> Array:
@@ -58,8 +75,27 @@ def reward_model(
             return jnp.asarray(values.T, dtype)
 
         return RewardModel(reward, start, jnp.ones_like(start))
-    units = jnp.ones(dynamics.n_states, dtype)
-    if features is not None:
-        units = jnp.abs(features).reshape(len(features), -1).max(1)
-        units = jnp.where(units > 0, units, 1)
-    return RewardModel(lambda params: linear_reward(features, params / units), jnp.zeros_like(units), units)
+    if features is None:
+        return RewardModel(
+            lambda params: params,
+            jnp.zeros(dynamics.n_states, dtype),
+            jnp.ones(dynamics.n_states, dtype),
+            by_state=True,
+        )
+    origin, units, standard = _standardised(dynamics, features)
+    level = partial(matmul, origin / units)
+    return RewardModel(partial(linear_reward, standard), jnp.zeros_like(units), units, level, features=standard)
+
+
+def _standardised(dynamics: Dynamics, features: Array) -> tuple[Array, Array, Array]:
+    """Each feature's origin and unit, and the features in those. Only an ending gives a feature's zero a meaning."""
+    flat = features.reshape(len(features), -1)
+    largest = jnp.abs(flat).max(1)
+    origin, extent = jnp.zeros_like(largest), largest
+    if not dynamics.can_end:
+        offered = features if features.ndim == 2 else dynamics.restrict(features, jnp.nan)
+        origin = jnp.nanmin(offered.reshape(flat.shape), 1)
+        extent = jnp.nanmax(offered.reshape(flat.shape), 1) - origin
+    varies = extent > 16 * jnp.finfo(flat.dtype).eps * largest
+    units = jnp.where(varies, extent, 1)
+    return origin, units, ((flat - origin[:, None]) * (varies / units)[:, None]).reshape(features.shape)

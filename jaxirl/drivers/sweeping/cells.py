@@ -96,14 +96,15 @@ def _job(task: Task, method: Method, wanted: Wanted, batch: Batch, inputs: Setti
     mdps = mdps if task.is_uniform else [mdps[corner % len(mdps)]]
     first = mdps[0]
     require(first.reward is not None and first.reward.ndim < 3, f"task {task.name} needs a stationary true reward")
+    cases.require_one_model(inputs)
     fit, *_ = [cases.fit_kernel(method, mdp, inputs) for mdp in {mdp.dynamics: mdp for mdp in mdps}.values()]
     features, steps = cases.kernel_features(first, method), fit.timescale.steps
     cells = _Cells(task, method, wanted, batch, inputs, offset, fit.timescale)
-    prepared = alike([method.prepare(mdp.dynamics) for mdp in mdps])
+    prepared = alike([method.prepare(mdp.dynamics, *fit.sizes(mdp.dynamics, features)) for mdp in mdps])
     dynamics = max(prepared, key=lambda each: each.layout.entries)
     tables = 3 + (steps or 1) + 2 * any(wanted)
     io_bytes = 8 * tables * dynamics.n_states * dynamics.n_actions + (0 if features is None else features.nbytes)
-    work_bytes = method.cell_bytes(dynamics, cases.count_weights(method, dynamics, features), steps)
+    work_bytes = method.cell_bytes(dynamics, *fit.sizes(dynamics, features))
 
     def cost(indices: Indices) -> Floats:
         taken = batch.take(inputs, indices + offset)
@@ -112,7 +113,10 @@ def _job(task: Task, method: Method, wanted: Wanted, batch: Batch, inputs: Setti
     def environment(indices: Indices) -> Indices:
         return batch.positions(indices + offset)["environment"] % len(mdps)
 
-    kernel, keep = SweepKernel(fit.method, fit.timescale, any(wanted)), cells.measured if any(wanted) else None
+    kernel, keep = (
+        SweepKernel(fit.method, fit.timescale, fit.state_weights, any(wanted)),
+        cells.measured if any(wanted) else None,
+    )
     shared = [(each,) for each in prepared]
     return Job(kernel, shared, size, cells, io_bytes, work_bytes, cost, keep=keep, environment=environment)
 

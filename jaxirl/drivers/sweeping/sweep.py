@@ -56,7 +56,7 @@ def sweep(
     coverage: Numbers = None,
     discount: Numbers = None,
     horizon: Numbers = None,
-    prior: Any = None,
+    prior: Any = cases.OWN,
     size: int | None = None,
     validate: bool = True,
     metrics: Any = None,
@@ -93,7 +93,8 @@ def sweep(
         f"at most {batches.MAX_CELLS // 1000:,} environments, not {environments:,}",
     )
     require(
-        prior is None or any(m.takes_prior for m in methods.values()), f"{' and '.join(methods)} cannot take a prior"
+        prior is None or cases.is_own(prior) or any(m.takes_prior for m in methods.values()),
+        f"{' and '.join(methods)} cannot take a prior",
     )
     wanted = Wanted(as_metrics(metrics), tuple(as_list(keep)))
     for name in wanted.tables:
@@ -138,7 +139,9 @@ def sweep(
     if any("horizon" in grids[name][1] and not each.on_walks for name, each in methods.items()):
         settings["data across horizons"] = "fixed"
     labelled = {task.name: task.first if wanted.tables else None for task in tasks}
-    settings["prior"] = None if prior is None else [str(item) for item in np.atleast_1d(np.asarray(prior, object))]
+    settings["prior"] = (
+        None if cases.is_own(prior) else [str(item) for item in np.atleast_1d(np.asarray(prior, object))]
+    )
 
     def compute(store: Store | None) -> xr.Dataset:
         outputs = iter(run(jobs, runtime, store))
