@@ -25,6 +25,7 @@ class Status(IntEnum):
     NOT_RUN = 10
     INFINITE = 11
     NOT_A_POLICY = 12
+    POOR_DRAWS = 13
 
     @property
     def label(self) -> str:
@@ -49,6 +50,7 @@ _ADVICE = {
     Status.NOT_RUN: "The method does not use this combination of settings.",
     Status.INFINITE: "At discount 1 a loop earns reward, or entropy, without end. Give it a cost, or discount.",
     Status.NOT_A_POLICY: "The method's policy has a row that is not probabilities over the allowed actions.",
+    Status.POOR_DRAWS: "The draws are too few or too far from the posterior. Use NUTS, with more draws.",
 }
 _LABELS = np.array([status.label for status in Status], dtype=object)
 
