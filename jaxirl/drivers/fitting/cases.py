@@ -20,17 +20,21 @@ from jaxirl.irl.cloning import Cloning
 from jaxirl.irl.lp import LP
 from jaxirl.irl.maxent import MaxEnt
 from jaxirl.irl.method import Method, Problem
+from jaxirl.irl.posterior import Posterior
 from jaxirl.irl.priors import Penalty, Prior
 from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics, alike
 from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, Timescale
 from jaxirl.runtime.jobs import Indices, Job, Keep, Outputs
-from jaxirl.shapes import ByFeature, Cell, Floats, Numbers, flip
+from jaxirl.shapes import ByFeature, Cell, Floats, HostArray, Numbers, flip
 
-METHODS: dict[str, Method] = {method.name: method for method in (LP.paper(), LP(), MaxEnt.paper(), MaxEnt(), Cloning())}
+METHODS: dict[str, Method] = {
+    method.name: method for method in (LP.paper(), LP(), MaxEnt.paper(), MaxEnt(), Posterior(), Cloning())
+}
 
 DISCOUNTS = (*(step / 20 for step in range(1, 20)), 0.99)
 HORIZONS = tuple(range(4, 21))
+OWN = "own"  # the method's prior, where None is no prior
 
 Settings = dict[str, Batched]
 
@@ -51,6 +55,12 @@ class FitKernel:
 
     method: ByValue[Method]
     timescale: Timescale
+    state_weights: bool
+
+    def sizes(self, dynamics: Dynamics, features: Floats | None) -> tuple[int, int | None]:
+        """The numbers of weights and of steps."""
+        n_weights = count_weights(self.method.value, dynamics, features)
+        return n_weights + self.state_weights * dynamics.n_states, self.timescale.steps
 
     @property
     def on_host(self) -> bool | None:
@@ -60,17 +70,23 @@ class FitKernel:
         dynamics, features = shared
         prior = Penalty(*cell["prior"]) if "prior" in cell else None
         given = None if features is None else features.T, prior, cell.get("initial"), cell.get("start")
-        return Problem(dynamics, flip(cell["counts"]), self.timescale.of(cell), *given)
+        return Problem(
+            dynamics, flip(cell["counts"]), self.timescale.of(cell), *given, state_weights=self.state_weights
+        )
 
     def __call__(self, shared: Any, cell: Cell) -> Outputs:
         return outputs.fit_outputs(self.method.value, self.problem(shared, cell))
 
 
+def is_own(prior: Any) -> bool:
+    return isinstance(prior, str) and prior == OWN
+
+
 def candidates(batch: Batch, method: Method, discount: Numbers, horizon: Numbers, prior: Any) -> Settings:
     """The discount of every cell, and its horizon and prior if it has them."""
     settings = batches.timescales(batch, discount, horizon)
-    require(prior is None or method.takes_prior, f"{method.name} takes no prior")
-    prior = getattr(method, "prior", None) if prior is None else prior
+    require(prior is None or is_own(prior) or method.takes_prior, f"{method.name} takes no prior")
+    prior = getattr(method, "prior", None) if is_own(prior) else prior
     if method.takes_prior and np.ndim(prior) == 0:
         settings["prior"] = Batched((), np.array(Prior.of(prior).penalty))
     elif method.takes_prior:
@@ -79,6 +95,12 @@ def candidates(batch: Batch, method: Method, discount: Numbers, horizon: Numbers
         batch.add_axis("prior", len(listed), [item.scale if numeric else str(item) for item in listed])
         settings["prior"] = Batched(("prior",), np.array([item.penalty for item in listed]))
     return settings
+
+
+def prior_name(settings: Settings) -> str | None:
+    """None where the method has no prior, or each cell its own."""
+    prior = settings.get("prior")
+    return None if prior is None or prior.dims else str(Prior.with_penalty(Penalty(*prior.values)))
 
 
 def fit_kernel(method: Method, mdp: MDP, settings: Settings) -> FitKernel:
@@ -92,7 +114,17 @@ def fit_kernel(method: Method, mdp: MDP, settings: Settings) -> FitKernel:
         batches.check_timescales(mdp, settings["discount"], timescale.steps)
     if timescale.steps and timescale.steps <= 20 and timescale.kind != DEADLINE:  # short ones share two programs
         timescale = replace(timescale, steps=-(-timescale.steps // 10) * 10)
-    return FitKernel(ByValue(method.program()), timescale)
+    return FitKernel(ByValue(method.program()), timescale, bool(with_state_weights(settings).all()))
+
+
+def with_state_weights(settings: Settings) -> HostArray:
+    """For each prior."""
+    return np.asarray(Penalty(*settings["prior"].values.T).states > 0 if "prior" in settings else False)
+
+
+def require_one_model(settings: Settings) -> None:
+    by_state = with_state_weights(settings)
+    require(by_state.all() or not by_state.any(), "give priors that all have +states, or that all lack it")
 
 
 def is_one_hot(mdp: MDP) -> bool:
@@ -157,6 +189,7 @@ class Case:
     method: Method
     features: Floats | None
     estimated: bool
+    replaced_features: bool = False  # whether the model had others
 
     @classmethod
     def listed(
@@ -168,7 +201,9 @@ class Case:
         laid = {id(mdp): kernel_features(mdp, method) for mdp in dict.fromkeys(mdp for mdp, _ in pairs)}
         if len({each is None for each in laid.values()}) > 1:  # only some are one-hot
             laid = {id(mdp): np.ascontiguousarray(mdp.features.T) for mdp, _ in pairs}
-        return [cls(mdp, demos, method, laid[id(mdp)], models[0] is None) for mdp, demos in pairs]
+        own = getattr(models[0], "features", None)
+        replaced = own is not None and not np.array_equal(own, pairs[0][0].features)
+        return [cls(mdp, demos, method, laid[id(mdp)], models[0] is None, replaced) for mdp, demos in pairs]
 
     @property
     def n_weights(self) -> int:
@@ -178,8 +213,9 @@ class Case:
 def fit_job(listed: Sequence[Case], size: int, cells: Callable[[Indices], Any], kernel: FitKernel, keep: Keep) -> Job:
     """Fits whose inputs, `counts` among them, come from `cells`. Each case has an equal run of them."""
     method, n_states = listed[0].method, listed[0].mdp.dynamics.n_states
-    prepared = alike([method.prepare(case.mdp.dynamics) for case in listed])
-    if method.takes_padding(listed[0].features is not None):
+    sizes = kernel.sizes(listed[0].mdp.dynamics, listed[0].features)
+    prepared = alike([method.prepare(case.mdp.dynamics, *sizes) for case in listed])
+    if method.takes_padding(listed[0].features is not None) and not kernel.state_weights:
         prepared = padding.for_batch(prepared, None)
     largest = max(prepared, key=lambda dynamics: dynamics.layout.entries)
     wider = partial(padding.padded, n_states=largest.n_states)
@@ -191,7 +227,7 @@ def fit_job(listed: Sequence[Case], size: int, cells: Callable[[Indices], Any], 
         return keep(padding.trimmed(n_states, outputs, indices), indices)
 
     io_bytes = 2 * padded_cells(np.zeros(1, np.int64))["counts"].nbytes + 24 * largest.allowed.size
-    work_bytes = method.cell_bytes(largest, listed[0].n_weights, kernel.timescale.steps)
+    work_bytes = method.cell_bytes(largest, *sizes)
     features = {id(case.features): jax.tree.map(wider, case.features) for case in listed}
     shared = [(dynamics, features[id(case.features)]) for dynamics, case in zip(prepared, listed, strict=True)]
     return Job(kernel, shared, size, padded_cells, io_bytes, work_bytes, keep=kept)
