@@ -1,16 +1,29 @@
 """A cross-validated fit, as tidy tables and in words."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from jaxirl.drivers.fitting import checks
+from jaxirl.drivers.fitting.choosing import RANGE
+from jaxirl.drivers.fitting.covariance import FEWEST_CLUSTERS
+from jaxirl.drivers.fitting.intervals import rests_on_prior
+from jaxirl.drivers.fitting.summary import estimates
 from jaxirl.errors import require
-from jaxirl.numerics.status import Status
+from jaxirl.numerics.status import Status, usable
 
 _LISTED = 8
+_MISFIT = 0.01
+_VERDICTS = {
+    checks.BETTER: "A reward explains this log better than chance, and better than cloning its choices.",
+    checks.SAME: "A reward explains this log better than chance, and about as well as cloning its choices.",
+    checks.WORSE: "Cloning the log's choices predicts them better than this reward does. Do not rely on what follows.",
+    checks.NO_BETTER: "No reward was found that explains this log better than chance. Do not rely on what follows.",
+}
 
 
 def timescale(result: xr.Dataset) -> str:
@@ -41,7 +54,7 @@ def tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
         "policy.csv": _tidy(result, ["policy", "reward", "reward_low", "reward_high", "decisions", "information_gain"]),
     }
     if "weights" in result:
-        written["weights.csv"] = _tidy(result, ["weights", "weights_se", "weights_low", "weights_high"])
+        written["weights.csv"] = _tidy(result, ["weights", "weights_se", "weights_low", "weights_high", "prior_share"])
     return written
 
 
@@ -65,56 +78,114 @@ def _direction(row: Any, names: Any) -> str:
     )
 
 
-def describe(result: xr.Dataset) -> str:
-    """What the log says about the agent, in a few lines."""
-    settings, x, scores = json.loads(result.attrs["settings"]), timescale(result), curve(result)
-    lines = [
-        f"{float(result['decisions'].sum()):,.10g} decisions in {settings['episodes']:,} episodes;"
-        f" {result.sizes['state']:,} states, {result.sizes['action']:,} actions; {settings['folds']} folds."
-    ]
-    if "seen_pairs" in result:
-        lines.append(
-            f"Transitions are counted from the log, which shows {float(result['seen_pairs']):.0%} of the pairs."
-        )
-    prior = f" (prior {result['best_prior'].item()})" if "best_prior" in result else ""
-    plausible = _runs(scores[x].values, scores["plausible"].values)
-    lines.append(f"Best {x}: {result[f'best_{x}'].item():g}{prior}. Plausible: {plausible}.")
-    if result["flat"]:
-        lines.append(f"The held-out curve is flat: the data cannot choose the {x}.")
-    best = float(scores["score"].where(scores["converged"]).max())
-    lines.append(
+def _count(number: int, noun: str, one: str, many: str) -> str:
+    return f"{number:,} {noun} {one}" if number == 1 else f"{number:,} {noun}s {many}"
+
+
+def _verdict(result: xr.Dataset, settings: dict[str, Any]) -> Iterator[str]:
+    if "verdict" in result:
+        yield _VERDICTS[result["verdict"].item()]
+    best = float(result.get("best_score", result["score"].where(result["converged"]).max()))
+    yield (
         f"Held-out {settings['score']}: {best:,.1f}; behaviour cloning {float(result['cloning_score']):,.1f};"
         f" uniform policy {float(result['uniform_score']):,.1f}."
     )
-    for subject, statuses, fine in (
-        ("candidates", result["status"], result["converged"]),
-        ("final fit", result["fit_status"], result["fit_converged"]),
-    ):
-        for name, count in zip(*np.unique(statuses.values[~fine.values].astype(str), return_counts=True), strict=True):
-            lines.append(f"{count} {subject} failed: {name}. {Status[name.upper().replace('-', '_')].advice}")
-    if result.get("bootstrap_failures", 0):
-        lines.append(
-            f"{int(result['bootstrap_failures'])} bootstrap replicates failed, and are left out of the intervals."
-        )
-    if "weights" in result:
-        weights = tables(result)["weights.csv"].rename(columns=lambda name: name.removeprefix("weights_"))
-        largest = weights.loc[weights["weights"].abs().nlargest(_LISTED).index.sort_values()]
-        title = "Weights" if len(weights) <= _LISTED else f"The {_LISTED} largest of {len(weights):,} weights"
-        lines += [
-            "",
-            f"{title} (se at the best {x}; 95% bootstrap interval over the plausible ones):",
-            largest.to_string(index=False, float_format="{:.4g}".format),
-            "",
+    if "misfit_p" in result and result["misfit_p"] < _MISFIT:
+        worst = result["state"].values[
+            np.argsort(-result["misfit"].values)[: min(int((result["misfit"] > 0).sum()), 3)]
         ]
-    if "unidentified" in result:
-        directions = [_direction(row, result["feature"].values) for row in result["unidentified"].values]
+        where = _listed(worst)
+        yield f"The features miss something: episodes depart from the fit in the same way, most of all in {where}."
+    elif "misfit_p" in result:
+        yield f"There is no sign that the features miss something (p = {float(result['misfit_p']):.2f})."
+    failed = [("candidates", result["status"]), ("final fit", result["fit_status"])]
+    for subject, statuses in failed + [("posterior", result[name]) for name in ["posterior_status"] if name in result]:
+        for name, count in zip(*np.unique(statuses.values.astype(str), return_counts=True), strict=True):
+            if not usable(status := Status[name.upper().replace("-", "_")]):
+                yield f"{count} {subject} failed: {name}. {status.advice}"
+
+
+def _limits(result: xr.Dataset) -> Iterator[str]:
+    """What the data cannot say."""
+    offered = result["reward_known"].any(result["reward_known"].dims[1:]) if "reward_known" in result else True
+    if unvisited := int(((result["decisions"] == 0) & offered).sum()):
+        yield f"{_count(unvisited, 'state', 'was', 'were')} never visited, of {result.sizes['state']:,}."
+    if result["flat"]:
+        yield f"The held-out curve is flat: the data cannot choose the {timescale(result)}."
+    if "unidentified" not in result:
+        return
+    names = result["feature"].values
+    directions = [_direction(row, names) for row in result["unidentified"].values]
+    if directions:
         more = f"; and {len(directions) - 3} more directions" if len(directions) > 3 else ""
-        lines.append(
-            f"The data do not identify: {'; '.join(directions[:3])}{more}."
-            if directions
-            else "The data identify every weight."
-        )
+        yield f"The data do not identify: {'; '.join(directions[:3])}{more}."
+    sides = result["unbounded"].values if "unbounded" in result else np.zeros(len(names))
+    for sign, side in ((1, "above"), (-1, "below")):
+        if (sides == sign).any():
+            yield f"Unbounded {side}: {_listed(names[sides == sign])}. The figure rests on the prior."
+    leaning = rests_on_prior(result).values if "prior_share" in result else sides != 0
+    if (leaning & (sides == 0)).any():
+        yield f"The prior matters for: {_listed(names[leaning & (sides == 0)])}."
+    if not directions and not leaning.any():
+        yield "The data identify every weight."
+
+
+def _timescale(result: xr.Dataset) -> Iterator[str]:
+    x, scores = timescale(result), curve(result)
+    tried, plausible = scores[x].values, scores["plausible"].values
+    line = f"Best {x}: {result[f'best_{x}'].item():g}. Plausible: {_runs(tried, plausible)}."
+    if f"{x}_low" in result:
+        line += f" 95% interval: {float(result[f'{x}_low']):.4g} to {float(result[f'{x}_high']):.4g}."
+    yield line
+    lowest, highest = RANGE if x == "discount" else (1, np.inf)
+    if len(tried) > 1 and ((plausible[0] and tried[0] > lowest) or (plausible[-1] and tried[-1] < highest)):
+        yield f"That reaches the end of the {x}s tried, so others beyond it may do as well."
+
+
+def _weights(result: xr.Dataset, settings: dict[str, Any]) -> Iterator[str]:
+    if "feature" not in result.coords:
+        return
+    weights = estimates(result)[: result.sizes["feature"]].drop(columns=["z", "p"])
+    largest = weights.iloc[np.sort(np.argsort(-weights["estimate"].abs().to_numpy())[:_LISTED])].dropna(
+        axis=1, how="all"
+    )
+    title = "Weights" if len(weights) <= _LISTED else f"The {_LISTED} largest of {len(weights):,} weights"
+    prior = result["best_prior"].item() if "best_prior" in result else settings.get("prior")
+    yield title + {None: ":", "none": ", with no prior:"}.get(prior, f", under the prior {prior}:")
+    yield largest.to_string(float_format="{:.4g}".format, na_rep="-")
+    if "profile_discount" in result:
+        yield f"The 95% intervals allow for the choice of {timescale(result)}; se takes it as known."
+    if "weights_draws" in result:
+        yield f"Where the prior matters, 95% intervals are the posterior's at the best {timescale(result)}."
+    elif ("low" in largest and largest["low"].isna().any()) or ("low" not in largest and "prior_share" in result):
+        yield "Where the prior matters, intervals need the posterior: ask for them."
+    if np.isinf(result.get("clusters", 0)):
+        yield f"With under {FEWEST_CLUSTERS} episodes or clusters, the errors take decisions as independent."
+    if failures := int(result.get("bootstrap_failures", 0)):
+        yield f"{failures} bootstrap replicates failed, and are left out of the intervals."
+
+
+def _data(result: xr.Dataset, settings: dict[str, Any]) -> Iterator[str]:
+    yield (
+        f"{float(result['decisions'].sum()):,.10g} decisions in {settings['episodes']:,} episodes;"
+        f" {result.sizes['state']:,} states, {result.sizes['action']:,} actions;"
+        f" {f'{folds} folds' if (folds := settings['folds']) else 'scored on a held-out log'}."
+    )
+    if "seen_pairs" in result:
+        yield f"Transitions are counted from the log, which shows {float(result['seen_pairs']):.0%} of the pairs."
     if "information_gain" in result:
         order = np.argsort(-result["information_gain"].values)[:5]
-        lines.append(f"More demonstrations would help most in these states: {_listed(result['state'].values[order])}.")
-    return "\n".join(lines)
+        yield f"More demonstrations would help most in these states: {_listed(result['state'].values[order])}."
+
+
+def describe(result: xr.Dataset) -> str:
+    """What the log says about the agent, in a few lines. The verdict comes first."""
+    settings = json.loads(result.attrs["settings"])
+    parts = [
+        _verdict(result, settings),
+        _limits(result),
+        _timescale(result),
+        _weights(result, settings),
+        _data(result, settings),
+    ]
+    return "\n\n".join(filter(None, map("\n".join, parts)))
