@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from jaxirl import baseline, distances, envs, kernels, plot, theory
     from jaxirl.drivers.exploring.explore import explore
     from jaxirl.drivers.exploring.explorer import Explorer
+    from jaxirl.drivers.fitting.counterfactual import counterfactual
     from jaxirl.drivers.fitting.cross_validation import cross_validate
     from jaxirl.drivers.fitting.fit import fit
     from jaxirl.drivers.fitting.reuse import score, transfer
+    from jaxirl.drivers.fitting.summary import likelihood_ratio, summary
     from jaxirl.drivers.fusing import fuse
     from jaxirl.drivers.planning.solvers import evaluate, occupancy, solve
     from jaxirl.drivers.sweeping.measures import Outcome
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from jaxirl.irl.lp import LP
     from jaxirl.irl.maxent import MaxEnt
     from jaxirl.irl.method import Fit, Method, Problem
+    from jaxirl.irl.posterior import Posterior
     from jaxirl.irl.priors import Prior
     from jaxirl.irl.rewards import RewardFunction
     from jaxirl.model.dynamics import Dynamics
@@ -52,16 +55,19 @@ _HOMES = {
     "Method": "irl.method",
     "Occupancy": "inputs.occupancy",
     "Outcome": "drivers.sweeping.measures",
+    "Posterior": "irl.posterior",
     "Prior": "irl.priors",
     "Problem": "irl.method",
     "RewardFunction": "irl.rewards",
     "Strategy": "exploration.strategies",
     "Timescale": "planning.timescale",
+    "counterfactual": "drivers.fitting.counterfactual",
     "cross_validate": "drivers.fitting.cross_validation",
     "evaluate": "drivers.planning.solvers",
     "explore": "drivers.exploring.explore",
     "fit": "drivers.fitting.fit",
     "fuse": "drivers.fusing",
+    "likelihood_ratio": "drivers.fitting.summary",
     "load": "files.results",
     "occupancy": "drivers.planning.solvers",
     "read_features": "files.models",
@@ -70,16 +76,17 @@ _HOMES = {
     "save": "files.results",
     "score": "drivers.fitting.reuse",
     "solve": "drivers.planning.solvers",
+    "summary": "drivers.fitting.summary",
     "sweep": "drivers.sweeping.sweep",
     "sweep_cell": "drivers.sweeping.sweep",
     "transfer": "drivers.fitting.reuse",
 }
 __all__ = [
     "LP", "MDP", "AceIRL", "Cloning", "Demonstrations", "Dynamics", "Explorer", "Fit", "InputError", "Knowledge",
-    "MaxEnt", "Method", "Occupancy", "Outcome", "Prior", "Problem", "RewardFunction", "Strategy", "Timescale",
-    "baseline", "cross_validate", "distances", "envs", "evaluate", "explore", "fit", "fuse", "kernels", "load",
-    "occupancy", "plot", "read_features", "read_log", "read_model", "save", "score", "solve", "sweep", "sweep_cell",
-    "theory", "transfer",
+    "MaxEnt", "Method", "Occupancy", "Outcome", "Posterior", "Prior", "Problem", "RewardFunction", "Strategy",
+    "Timescale", "baseline", "counterfactual", "cross_validate", "distances", "envs", "evaluate", "explore", "fit",
+    "fuse", "kernels", "likelihood_ratio", "load", "occupancy", "plot", "read_features", "read_log", "read_model",
+    "save", "score", "solve", "summary", "sweep", "sweep_cell", "theory", "transfer",
 ]  # fmt: skip
 
 

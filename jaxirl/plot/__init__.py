@@ -1,7 +1,7 @@
 """Figures from results. Each function returns a Matplotlib figure, and leaves pyplot's state alone."""
 
 from jaxirl.plot.exploration import regret_curves
-from jaxirl.plot.fits import held_out, policy, reward
+from jaxirl.plot.fits import counterfactual, held_out, policy, reward
 from jaxirl.plot.speed import speed_ratios
 from jaxirl.plot.sweeps import (
     best_discount,
@@ -14,6 +14,6 @@ from jaxirl.plot.sweeps import (
 )
 
 __all__ = [
-    "best_discount", "bound_terms", "error_curves", "held_out", "method_comparison", "overview", "policy",
-    "regret_curves", "reward", "speed_ratios", "task_maps", "validation_gap",
+    "best_discount", "bound_terms", "counterfactual", "error_curves", "held_out", "method_comparison", "overview",
+    "policy", "regret_curves", "reward", "speed_ratios", "task_maps", "validation_gap",
 ]  # fmt: skip

@@ -36,7 +36,7 @@ def held_out(result: xr.Dataset) -> Figure:
 
 
 def reward(fit: xr.Dataset) -> Figure:
-    """The weights or the reward, with 95% intervals from the bootstrap or from the standard errors."""
+    """The weights or the reward, with its 95% intervals, or else those of its standard errors."""
     name = "weights" if "weights" in fit else "reward"
     require(
         name in fit and set(fit[name].dims) <= {"feature", "state", "action"},
@@ -67,6 +67,35 @@ def policy(fit: xr.Dataset) -> Figure:
     table = fit["policy"].isel(step=0, missing_dims="ignore")
     require(table.ndim == 2, "this figure needs one fit; select one with .sel")
     return _table(table, "probability", "Blues", vmin=0, vmax=1)
+
+
+def counterfactual(result: xr.Dataset) -> Figure:
+    """The actions' long-run shares and the change in welfare, with 95% intervals, against what was changed."""
+    require("action_share" in result, "expected a result of counterfactual")
+    changed, curve = json.loads(result.attrs["settings"])["changed"], "scenario" in result.dims
+    result = (
+        result.sortby("scenario") if curve else result.drop_vars("scenario", errors="ignore").expand_dims(scenario=[0])
+    )
+    figure, axes = panels(1, 2, width=3.6, height=3.1)
+    commonest = np.sort(np.argsort(-result["action_share"].mean("scenario").values)[: len(canvas.COLOURS)])
+    series = [
+        (axes[0, 0], result.isel(action=at), "action_share", text(result["action"].values[at])) for at in commonest
+    ]
+    for (axis, part, name, title), colour in zip(
+        [*series, (axes[0, 1], result, "welfare_change", None)],
+        [*canvas.COLOURS[: len(series)], canvas.BLACK],
+        strict=True,
+    ):
+        x = part["scenario"].values + (0 if curve or title is None else len(axis.lines))
+        axis.plot(x, part[name], "o-", color=colour, markersize=3, label=title)
+        if f"{name}_low" in part:
+            draw = axis.fill_between if len(x) > 1 else axis.vlines
+            draw(x, part[f"{name}_low"], part[f"{name}_high"], color=colour, alpha=0.2 if len(x) > 1 else 0.6)
+    for axis, name in zip(axes[0], ("long-run share", "change in welfare"), strict=True):
+        label(axis, text(changed) if curve else "", name)
+        axis.xaxis.set_visible(curve)
+    canvas.legend(figure)
+    return figure
 
 
 def _table(values: xr.DataArray, name: str, colours: str, **limits: float) -> Figure:

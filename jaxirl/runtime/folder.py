@@ -30,7 +30,13 @@ _PREVIOUS = "previous"
 _OWN_CHUNK = re.compile(r"\.?jaxirl-[0-9a-f]{16}-[0-9-]+\.(npz|nc)(\.partial)?")
 _USE_ANOTHER = "use another folder, or --overwrite (overwrite=True) to replace it"
 # A setting that each kind of run has, and that nobody else's settings.json would.
-_SIGNATURES = {"sweep": "method options", "fit": "next_state", "explore": "list of runs", "benchmark": "suite"}
+_SIGNATURES = {
+    "sweep": "method options",
+    "fit": "next_state",
+    "explore": "list of runs",
+    "benchmark": "suite",
+    "counterfactual": "numeraire",
+}
 
 
 class RunFolder:

@@ -1,6 +1,7 @@
 """Use a fit, fresh or loaded: score a new log, or plan with its reward in other dynamics."""
 
 import json
+import zlib
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -10,11 +11,16 @@ from scipy import sparse
 
 from jaxirl.drivers.gathering import as_demonstrations, as_model
 from jaxirl.drivers.planning.solvers import solve
-from jaxirl.errors import require
+from jaxirl.errors import InputError, require
 from jaxirl.files.agents import Agent
+from jaxirl.files.models import with_feature_table
+from jaxirl.inputs import labels
 from jaxirl.inputs.mdp import MDP
 from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, LOOKAHEAD
 from jaxirl.runtime.options import Options
+from jaxirl.shapes import ByFeature, Floats
+
+_PAIR = ("state", "action")
 
 
 def score(fit: xr.Dataset, demos: Any, by: str | None = None) -> xr.Dataset:
@@ -52,39 +58,139 @@ def score(fit: xr.Dataset, demos: Any, by: str | None = None) -> xr.Dataset:
     return result.assign_coords(episode=names) if by else result.squeeze("all")
 
 
-def transfer(fit: xr.Dataset, dynamics: Any, **options: Unpack[Options]) -> xr.Dataset:
-    """What the fitted agent would do in other dynamics: its reward, solved at its timescale and temperature."""
-    agent, settings = Agent.of(fit), json.loads(fit.attrs["settings"])
-    require("reward" in fit, f"{settings['method']} learns no reward, so it has nothing to transfer")
+def transfer(fit: xr.Dataset, dynamics: Any, *, features: ByFeature = None, **options: Unpack[Options]) -> xr.Dataset:
+    """What the fitted agent would do in another MDP, at its timescale and temperature.
+
+    Its reward is the fitted weights on `features`, or on that MDP's own; with neither, it is the fitted reward.
+    """
+    require_transferable(fit)
+    mdp = labelled(fit, as_model(dynamics, fit["state"].values))
+    mdp = mdp if features is None else with_feature_table(mdp, features)
+    if (table := features_for(fit, mdp, features is not None)) is None:
+        require_known(fit, mdp)
+    reward = stored_reward(fit, mdp) if table is None else reward_from(fit, mdp, table)
+    return plan(Agent.of(fit), without_own_timescale(mdp), reward, *timescale_of(fit), **options)
+
+
+def require_transferable(fit: xr.Dataset) -> None:
+    agent, method = Agent.of(fit), json.loads(fit.attrs["settings"])["method"]
+    require("reward" in fit, f"{method} learns no reward, so it has nothing to transfer")
     require(
         agent.temperature is not None,
-        f"{settings['method']}'s policy is neither optimal for its reward nor soft at temperature 1, so its agent is"
+        f"{method}'s policy is neither optimal for its reward nor soft at temperature 1, so its agent is"
         " unknown; set temperature in its class, and fit again",
     )
-    mdp = as_model(dynamics, fit["state"].values)
+
+
+def labelled(fit: xr.Dataset, mdp: MDP) -> MDP:
+    """The MDP, with the fit's labels where it has none."""
     matcher = mdp.matcher()
-    table = matcher.arrange("the fit", fit["reward"], ("state", "action"), extra_ok=True)
+    matcher.arrange("the fit", fit["reward"], _PAIR, extra_ok=True)
+    if all(matcher.labels[dim] is getattr(mdp, f"{dim}s") for dim in _PAIR):
+        return mdp
     require(
-        not settings["estimated_model"]
-        or all(matcher.labels[dim] is getattr(mdp, f"{dim}s") for dim in matcher.labels),
+        not json.loads(fit.attrs["settings"])["estimated_model"],
         "the fit took its states and actions from a log, so the new dynamics need labels: pass an MDP that has them",
     )
-    values = matcher.complete("the fit's reward", table).values
+    return replace(mdp, states=matcher.labels["state"], actions=matcher.labels["action"])
+
+
+def digest(features: Floats) -> str:
+    """It does not depend on their order."""
+    return f"crc32 {zlib.crc32(np.sort(features, axis=None).astype(float).data)}"
+
+
+def has_features(fit: xr.Dataset) -> bool:
+    """Whether the fit has weights that go with features, as opposed to states."""
+    if "weights" not in fit or "feature" not in fit.coords:
+        return False
+    by_state = "action" not in fit["reward"].dims and np.array_equal(fit["feature"], fit["state"])
+    return not (by_state and ((fit["weights"].values == fit["reward"].values) | (fit["reward"].values == 0)).all())
+
+
+def features_for(fit: xr.Dataset, mdp: MDP, insist: bool) -> Floats | None:
+    """The MDP's features in the order of the fit's weights, or None if they are not the ones that were fitted."""
+    source = json.loads(fit.attrs["settings"]).get("features") or ""
+    if mdp.features is None or not (insist or source != "replaced"):
+        return None
+    if not has_features(fit):
+        changed = source.startswith("crc32") and source != digest(mdp.features)
+        require(not insist and not changed, "this fit's reward is not linear in features, so it cannot take new ones")
+        return None
+    names = fit["feature"].values
+    places = labels.locate(names, mdp.feature_names)
+    if len(names) == len(mdp.feature_names) and (labels.numbered(names) or labels.numbered(mdp.feature_names)):
+        places = places if places.min() >= 0 else np.arange(len(names), dtype=np.int32)
+    elif labels.numbered(names) and not insist:
+        return None
+    require(
+        places.min() >= 0 or not (insist or places.max() >= 0), f"the features lack {names[places.argmin()].item()!r}"
+    )
+    return mdp.features[..., places] if places.min() >= 0 else None
+
+
+def require_known(fit: xr.Dataset, mdp: MDP) -> None:
+    """A fit's reward is a placeholder where its own model offered no choice."""
+    if "reward_known" in fit:
+        unknown = mdp.matcher().arrange("the fit", fit["reward_known"] * 1.0, _PAIR, extra_ok=True).values == 0
+        offered = mdp.dynamics.allowed & ~mdp.dynamics.terminal[:, None]
+        for state, action in np.argwhere(unknown.reshape(len(unknown), -1) & offered)[:1]:
+            raise InputError(
+                f"the fit has no reward for action {mdp.actions[action].item()!r} in state"
+                f" {mdp.states[state].item()!r}, which its own model did not offer; fit on features, and give that"
+                " pair's too"
+            )
+
+
+def _by_state(name: str, values: xr.DataArray, mdp: MDP) -> xr.DataArray:
+    """In the MDP's order, with nothing in its terminal states."""
+    matcher = mdp.matcher()
+    table = matcher.arrange("the fit", values, _PAIR, extra_ok=True)
     live = ~mdp.dynamics.terminal.reshape(-1, *[1] * (len(table.cell_shape) - 1))
-    coords = {dim: labels for dim, labels in table.batch.items() if labels is not None}
-    reward = xr.DataArray(values * live, coords, (*table.batch, *(table.dims or ())))
-    return _plan(fit, agent, mdp, reward, **options)
+    coords = {dim: given for dim, given in table.batch.items() if given is not None}
+    return xr.DataArray(matcher.complete(name, table).values * live, coords, (*table.batch, *(table.dims or ())))
 
 
-def _plan(fit: xr.Dataset, agent: Agent, mdp: MDP, reward: xr.DataArray, **options: Unpack[Options]) -> xr.Dataset:
+def stored_reward(fit: xr.Dataset, mdp: MDP) -> xr.DataArray:
+    return _by_state("the fit's reward", fit["reward"], mdp)
+
+
+def reward_from(
+    fit: xr.Dataset, mdp: MDP, features: Floats | None, weights: Any = None, by_state: Any = None, dim: str = ""
+) -> xr.DataArray:
+    """The reward of the fit's weights, or of others that run along `dim`. With no features they go with the states."""
+    if weights is None:
+        weights, by_state = fit["weights"].reset_coords(drop=True), fit.get("state_weights")
+    else:
+        weights = xr.DataArray(weights, dims=(dim, "feature"))
+        if by_state is not None:
+            by_state = xr.DataArray(by_state, {"state": fit["state"].values}, (dim, "state")[-by_state.ndim :])
+    if features is None:
+        return _by_state("the weights", weights.rename(feature="state").assign_coords(state=fit["state"].values), mdp)
+    table = xr.DataArray(features, dims=(*_PAIR[: features.ndim - 1], "feature"))
+    reward = _by_state("the fit's reward", xr.dot(weights, table, dim="feature", optimize=True), mdp)
+    return reward if by_state is None else reward + _by_state("the fit's weight", by_state, mdp)
+
+
+def timescale_of(fit: xr.Dataset) -> tuple[Any, Any]:
+    """The agent's discount, and its horizon or None."""
+
     def setting(*names: str) -> Any:
         return next(fit[name] for name in names if name in fit.variables)
 
+    agent = Agent.of(fit)
     horizon = None if agent.timescale == DISCOUNTED else setting("best_horizon", "horizon") + agent.extra_backups
-    discount = setting("learned_discount", "best_discount", "discount")
-    mdp = replace(mdp, horizon=None, final_value=None)  # the agent's own count, not the model's
-    plan = solve(mdp, reward, discount=discount, horizon=horizon, temperature=agent.temperature, **options)
-    return plan.isel(step=0) if agent.timescale == LOOKAHEAD else plan
+    return setting("learned_discount", "best_discount", "discount"), horizon
+
+
+def without_own_timescale(mdp: MDP) -> MDP:
+    """The agent's horizon and reward count, not the model's."""
+    return replace(mdp, horizon=None, final_value=None)
+
+
+def plan(agent: Agent, mdps: Any, reward: Any, discount: Any, horizon: Any, **options: Unpack[Options]) -> xr.Dataset:
+    planned = solve(mdps, reward, discount=discount, horizon=horizon, temperature=agent.temperature, **options)
+    return planned.isel(step=0) if agent.timescale == LOOKAHEAD else planned
 
 
 def shown_agent(fit: xr.Dataset, mdps: list[MDP], agent: Agent) -> Agent:
@@ -97,5 +203,6 @@ def shown_agent(fit: xr.Dataset, mdps: list[MDP], agent: Agent) -> Agent:
     at = dict(zip(fit["converged"].dims, np.argwhere(fit["converged"].values)[-1], strict=True))
     cell, mdp, soft = fit.isel(at), mdps[at.get("environment", 0)], agent._replace(temperature=1.0)
     live = xr.DataArray(~mdp.dynamics.terminal, dims="state")
-    planned = _plan(cell, soft, mdp, cell["reward"].fillna(0) * live)["policy"]
+    timescale = timescale_of(cell.assign_attrs(soft.attrs()))
+    planned = plan(soft, without_own_timescale(mdp), cell["reward"].fillna(0) * live, *timescale)["policy"]
     return soft if (abs(planned - cell["policy"]) * live).max() < 1e-4 else agent
