@@ -143,7 +143,9 @@ def cross_validation(mdp: MDP, options: Options) -> Case:
     by_unit = split.tally(demos, demos.pair, mdp.dynamics.allowed.size)
     folds = [by_unit[split.fold == k].sum(0).reshape(mdp.dynamics.n_actions, -1).T for k in range(5)]
     return Case(
-        lambda: ji.cross_validate(mdp, demos, discount=discounts, prior=10.0, **options)["score"].values,
+        lambda: (
+            ji.cross_validate(mdp, demos, discount=discounts, prior=10.0, intervals=False, **options)["score"].values
+        ),
         [
             numpy_rival(
                 lambda how: baseline.cross_validate(how[0], folds, discounts, mdp.features, method=how[1]),

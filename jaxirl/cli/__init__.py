@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from jaxirl.cli import benchmark, explore, fit, reproduce, sweep
+from jaxirl.cli import benchmark, counterfactual, explore, fit, reproduce, sweep
 
 app = typer.Typer(
     help="Tabular inverse reinforcement learning in JAX.",
@@ -14,7 +14,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (sweep.sweep, fit.fit, fit.example, explore.explore, reproduce.reproduce, benchmark.benchmark):
+_COMMANDS = (
+    sweep.sweep,
+    fit.fit,
+    counterfactual.counterfactual,
+    fit.example,
+    explore.explore,
+    reproduce.reproduce,
+    benchmark.benchmark,
+)
+for command in _COMMANDS:
     app.command()(command)
 
 

@@ -45,7 +45,7 @@ def columns(flag: str, given: list[str] | None, roles: tuple[str, ...]) -> dict[
     return {role: one_or_all(names) for role, names in named.items()}
 
 
-def one_or_all(names: list[str] | None) -> Any:
+def one_or_all(names: list[Any] | None) -> Any:
     return names[0] if names and len(names) == 1 else names or None
 
 
@@ -104,6 +104,7 @@ def finish(out: Path, figures: Mapping[str, Callable[[], Any]]) -> None:
 
     def write(draw: Callable[[], Any], kind: str, path: Path) -> None:
         draw().savefig(path, format=kind, dpi=150)
+        draw().set_layout_engine("none")  # the second format need not be laid out again
 
     own = OwnFiles(out)
     for name, draw in figures.items():

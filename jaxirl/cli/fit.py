@@ -8,6 +8,7 @@ import typer
 
 from jaxirl.cli import common
 from jaxirl.cli.common import option
+from jaxirl.cli.reading import Reading
 
 
 def fit(
@@ -30,6 +31,9 @@ def fit(
     step: Annotated[str | None, option("A column that orders each episode's rows.", "COLUMN")] = None,
     weight: Annotated[str | None, option("A column of how many decisions each row stands for.", "COLUMN")] = None,
     chosen: Annotated[str | None, option("A column that is true in the rows that were chosen.", "COLUMN")] = None,
+    cluster: Annotated[
+        list[str] | None, option("The column, such as a person, by which errors cluster. [default: episode]", "COLUMN")
+    ] = None,
     ignore: Annotated[list[str] | None, option("A column of the log that means nothing here.", "COLUMN")] = None,
     feature_column: Annotated[
         list[str] | None,
@@ -47,12 +51,16 @@ def fit(
         str | None, option("Of the log's spreadsheet. [default: the one with the columns]", "NAME")
     ] = None,
     check_steps: Annotated[bool, option("Refuse steps that the model forbids.")] = True,
-    method: Annotated[str, option("maxent, lp, lp-paper or maxent-paper.", "NAME")] = "maxent",
+    method: Annotated[str, option("maxent, posterior, lp, lp-paper or maxent-paper.", "NAME")] = "maxent",
     discount: common.Discounts = None,
     horizon: common.Horizons = None,
     prior: common.Priors = None,
     folds: Annotated[int | None, option("Folds of whole episodes. [default: 5]", "N")] = None,
-    bootstrap: Annotated[int, option("Resamples of the episodes, for intervals.", "N")] = 200,
+    held_out: Annotated[Path | None, option("A second log to score on, in place of folds.", "FILE")] = None,
+    bootstrap: Annotated[
+        int | None,
+        option("Resamples of the episodes; 0 also skips the posterior. [default: 200 for an LP or maxent-paper]", "N"),
+    ] = None,
     seed: Annotated[int, option("Draws the folds and the resamples.", "N")] = 0,
     out: common.Out = None,
     overwrite: common.Overwrite = False,
@@ -64,37 +72,46 @@ def fit(
     """Find what a logged agent wants, how far ahead it looks, and how sure that is."""
     from jaxirl import plot
     from jaxirl.drivers import fit_report
+    from jaxirl.drivers.fitting.cases import as_method
     from jaxirl.drivers.fitting.cross_validation import cross_validate
-    from jaxirl.drivers.gathering import states_named
+    from jaxirl.drivers.fitting.summary import summary
     from jaxirl.drivers.recording import Run, recorded
-    from jaxirl.files.models import read_features, read_log, read_model
+    from jaxirl.files.ownership import OwnFiles
 
     several = {"state": state, "action": action, "episode": episode, "next_state": next_state, "ignore": ignore}
+    several |= {"cluster": cluster}
     columns = {role: common.one_or_all(names) for role, names in several.items()}
     columns |= {"ended": ended, "step": step, "weight": weight, "chosen": chosen, "sheet": sheet}
     form: dict[str, Any] = {"encoding": encoding, "separator": separator, "decimal": decimal}
     reading = common.model_keywords(model_column, order, reward_order, terminal, check_labels)
     keys = common.columns("feature-column", feature_column, ("state", "action", "columns", "ignore"))
-    demos = read_log(log, check_steps=check_steps, check_labels=check_labels, **columns, **form)
-    table = None if features is None else read_features(features, check_labels=check_labels, **keys, **form)
-    mdp = None if model is None else read_model(model, known_states=states_named([demos], table), **reading, **form)
+    read = Reading(columns, form, reading, keys, check_labels, check_steps)
+    demos, tested, table = read.log(log), read.log(held_out), read.features(features)
+    mdp = read.model(model, [demos, tested], table)
     choices: dict[str, Any] = {
         "discount": common.numbers("discount", discount),
         "horizon": common.numbers("horizon", horizon, int),
         "prior": common.items(prior),
         "folds": folds,
-        "bootstrap": bootstrap,
+        "bootstrap": 200 if bootstrap is None else bootstrap,
         "seed": seed,
     }
-    settings = {"method": method, "model reading": reading or None, "feature columns": keys or None}
-    spec = Run(
-        "fit", precision, settings | columns | form | choices, {"log": log, "model": model, "features": features}
-    )
+    files = {"log": log, "model": model, "features": features, "held-out log": held_out}
+    spec = Run("fit", precision, {"method": method} | read.settings() | choices, files)
+    choices = choices | {"prior": choices["prior"] or "own", "held_out": tested}
+    if bootstrap is None and as_method(method).takes_prior:  # it has intervals of its own
+        choices |= {"bootstrap": 0, "intervals": True}
     folder = out or Path("results/fit")
     with common.runtime_options(device, precision, workers, scheduler) as options:
         run = partial(cross_validate, mdp, demos, method, features=table, progress=True, **choices, **options)
         result = recorded(folder, spec, overwrite, lambda _: run(), fit_report.tables)
-    typer.echo(fit_report.describe(result))
+    texts = {"report.txt": fit_report.describe(result)}
+    typer.echo(texts["report.txt"])
+    if "weights" in result and "feature" in result.coords:
+        estimates = summary(result)
+        texts |= {"weights.html": estimates.to_html(), "weights.tex": estimates.to_latex()}
+    for name, text in texts.items():
+        OwnFiles(folder).add(name, partial(Path.write_text, data=text + "\n", encoding="utf-8"))
     if demos.n_episodes == len(demos) and demos.weight is None:
         typer.echo(
             "Each row counts as an episode of its own. If rows belong together, name their column with --episode."
