@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import numpy as np
 import xarray as xr
@@ -9,9 +11,11 @@ import xarray as xr
 import jaxirl as ji
 from benchmarks.processes import Row
 from jaxirl import baseline
+from jaxirl.drivers.fitting.cases import DISCOUNTS
 from jaxirl.drivers.sweeping import cells as sweep_cells
 from jaxirl.drivers.sweeping.experts import Task, experts
 from jaxirl.drivers.sweeping.measures import TRUE_DISCOUNT
+from jaxirl.irl.maxent import AUTO_PRIORS
 
 SEED = 1
 
@@ -38,12 +42,42 @@ def estimator() -> Iterator[Row]:
         ours.append(np.mean(cells, axis=0))
         for at, variable in enumerate(("error_count", "value_loss")):
             yield f"{name}, {variable}", ours[-1][at], f"LP.paper: {float(theirs[variable].sel(task=name)):.1f}"
+        yield f"{name}, share", ours[-1][0] / float(theirs["error_count"].sel(task=name)), "at most 0.45"
         yield f"{name}, median chosen discount", float(np.median(cells, axis=0)[2]), ""
     yield (
         "pooled wrong states, as a share of LP.paper's",
         np.mean(ours, axis=0)[0] / float(theirs["error_count"].mean()),
-        "at most 0.5",
+        "at most 0.35",
     )
+
+
+def elsewhere() -> Iterator[Row]:
+    """The defaults on families that played no part in choosing them, against the highest held-out score."""
+
+    def garnet(seed: int, reward: str) -> ji.MDP:
+        mdp, rng = ji.envs.make("garnet", seed), np.random.default_rng(seed)
+        features = rng.standard_normal((100, 4, 20)) if reward == "20 features" else None
+        return replace(
+            mdp, reward=rng.random(100) if features is None else features @ rng.standard_normal(20), features=features
+        )
+
+    def chain(seed: int) -> ji.MDP:
+        mdp = ji.envs.make("double-chain", length=100)
+        return replace(mdp, reward=np.random.default_rng(seed).random(100) ** 8, horizon=None)
+
+    families = {f"Garnet, {reward}": partial(garnet, reward=reward) for reward in ("state rewards", "20 features")}
+    plain = {"discount": DISCOUNTS, "prior": AUTO_PRIORS}
+    for name, make in (families | {"chain": chain}).items():
+        errors = []
+        for environment, coverage in product(range(5), (0.1, 0.3, 0.5)):
+            walker, expert, *_ = experts([mdp := make(environment)])[0]
+            demos = sweep_cells.demonstrations(walker, SEED, environment, coverage)[0]
+            fits = [ji.cross_validate(mdp, demos, intervals=False, **options) for options in ({}, plain)]
+            errors.append(
+                [baseline.wrong_states(baseline.greedy(fit["policy"].values, 1e-10), expert.T) for fit in fits]
+            )
+        ours, theirs = np.mean(errors, 0)
+        yield f"{name}, wrong states", ours, f"highest score: {theirs:.1f}"
 
 
 def linear_program() -> Iterator[Row]:
@@ -65,26 +99,6 @@ def linear_program() -> Iterator[Row]:
         f"LP.paper at its best: {theirs:.1f}",
     )
     yield "LP() value loss at discount 0.9", float(loss.sel(algorithm="lp", discount=0.9).mean()), ""
-
-
-def coverage_of_intervals() -> Iterator[Row]:
-    mdp, truth = ji.envs.make("machine"), [-4.0, -2.5, -5.0]
-    for discount in (0.5, 0.8, 0.95):
-        policy = ji.solve(mdp, discount=discount, temperature=1.0)["policy"]
-        for episodes in (100, 2_000):
-            logs = (ji.envs.simulate(mdp, policy, episodes=episodes, length=30, seed=seed) for seed in range(100, 150))
-            runs = [ji.cross_validate(mdp, log, bootstrap=200) for log in logs]
-            held = np.mean([run["plausible"].sel(discount=discount) for run in runs])
-            covered = np.mean(
-                [(run["weights_low"] <= truth) & (run["weights_high"] >= truth) for run in runs], axis=0
-            ).min()
-            size = np.mean([run["plausible"].sum() for run in runs])
-            yield (
-                f"discount {discount}, {episodes} episodes: plausible set holds it",
-                held,
-                f"0.9; {size:.1f} of 20 are plausible",
-            )
-            yield "  the least-covered weight lies in its interval", covered, "0.9"
 
 
 def _samples(env: str, strategy: str, episodes: int, error: float = 0.0) -> tuple[float, str]:
@@ -157,4 +171,4 @@ def single_precision() -> Iterator[Row]:
         )
 
 
-MEASURES = (estimator, linear_program, coverage_of_intervals, exploration, transfer, single_precision)
+MEASURES = (estimator, elsewhere, linear_program, exploration, transfer, single_precision)

@@ -181,8 +181,8 @@ def bus(options: Options) -> Case:
 
 
 def bus_command() -> Case:
-    """The whole command in a new process with an empty cache, against econirl's one fit."""
-    from benchmarks.processes import command
+    """The whole command with an empty cache, against econirl's one fit. Each starts a new process."""
+    from benchmarks.processes import command, probe
 
     mdp, log = bus_model()
 
@@ -193,8 +193,11 @@ def bus_command() -> Case:
             command(folder, "fit log.csv --model model.npz --episode bus_id --out fit")
             return ji.load(f"{folder}/fit")["log_likelihood"].values
 
+    def theirs() -> Any:
+        return probe("from benchmarks.peers import _nfxp, bus_model\nout['fit'] = float(_nfxp(*bus_model()))")["fit"]
+
     # The two end at different discounts, which span 1.9 in log-likelihood.
-    return Case(ours, [Rival("econirl NFXP", [partial(_nfxp, mdp, log)], 1)], 2.0)
+    return Case(ours, [Rival("econirl NFXP", [theirs], 2)], 2.0)
 
 
 def mce(options: Options) -> Case:

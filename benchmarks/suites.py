@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import jaxirl as ji
-from benchmarks import accuracy, overheads, peers, scale
+from benchmarks import accuracy, coverage, overheads, peers, sampling, scale
 from jaxirl import benchmark
 from jaxirl.benchmark import measure
 
@@ -53,7 +53,13 @@ RATIOS: dict[str, Any] = {
     "wide": partial(benchmark.wide, families=benchmark.FAMILIES | {"Taxi": taxi}),
     "held-out": held_out,
 }
-FIGURES = {"overheads": overheads.MEASURES, "scale": scale.MEASURES, "accuracy": accuracy.MEASURES}
+FIGURES = {
+    "overheads": overheads.MEASURES,
+    "sampling": sampling.MEASURES,
+    "scale": scale.MEASURES,
+    "accuracy": accuracy.MEASURES,
+    "coverage": coverage.MEASURES,
+}
 
 
 def report(arguments: argparse.Namespace) -> bool:
