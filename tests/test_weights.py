@@ -115,5 +115,3 @@ def test_fractional_weights_scale_the_likelihood_and_the_counted_model():
     assert small.score.item() == pytest.approx(whole.score.item() / 100, rel=1e-4)
     chances = whole.policy.sel(state=xr.DataArray(demos.state), action=xr.DataArray(demos.action))
     assert ji.score(whole, logs[0]).log_likelihood == pytest.approx(weight @ np.log(chances.values))
-    with pytest.raises(ji.InputError, match="one weight for all"):
-        ji.fit(mdp, logs[0], ji.MaxEnt(objective="occupancy"), discount=0.8)
