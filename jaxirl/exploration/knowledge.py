@@ -16,6 +16,7 @@ class Knowledge(NamedTuple):
     """What an explorer has seen. `visits`, `expert` and `reward` are `[H, S, A]`, and `start` is `[S]`.
 
     `visits` counts samples, and `expert` how often the expert named each action. `reward` is the latest estimate.
+    `features` is what the driver was given, or None.
     """
 
     counts: Dynamics  # per-step storage that holds counts of transitions in place of probabilities
@@ -23,6 +24,12 @@ class Knowledge(NamedTuple):
     expert_t: Array
     start: Array
     reward_t: Array
+    correction_t: Any = 0.0  # what planning adds to the reward, so as to follow the expert's answers
+    features: Any = None
+
+    @property
+    def planned_t(self) -> Array:
+        return self.reward_t + self.correction_t  # type: ignore[no-any-return]
 
     @property
     def visits(self) -> Table:

@@ -1,8 +1,8 @@
 """The IRL step of an exploration strategy: from knowledge and an estimated model to a reward `[H, S, A]`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,9 @@ from jax import Array, lax
 from jaxirl.exploration.ace import normalised
 from jaxirl.exploration.knowledge import Knowledge
 from jaxirl.irl.maxent import MaxEnt
-from jaxirl.irl.method import Problem
+from jaxirl.irl.method import Fit, Problem
 from jaxirl.irl.priors import Prior
-from jaxirl.irl.rewards import RewardFunction
+from jaxirl.irl.rewards import RewardFunction, linear_reward
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.numerics.loops import max_rows, sum_rows
 from jaxirl.planning import backups, finite
@@ -23,17 +23,47 @@ from jaxirl.planning.evaluation import uniform_policy
 from jaxirl.planning.timescale import DEADLINE, Timescale
 from jaxirl.shapes import ByFeature, flip
 
-Learner = Callable[[Knowledge, Dynamics], Array]
-
 _LEAD = 0.01  # of the expert's action over the others, where the reward is corrected
 _STATE_PRIOR = 0.15  # small, because a state's weight counts at every later step
-_ACTION_SCALE = 7.0  # times wider than that
+_FEATURE_PRIOR = 1.0
+_ONCE = 20.0  # times wider, for what an ending earns, and for the cost of a step that makes endings worth seeking
 _MOST_SURPRISE = 5.0  # in log-probability, so that a few answers outweigh any fitted reward
 _OTHER_STEPS = 2.0  # in log-odds
+_SAME_BELIEF = 1e-4
 
 
-def unit_range(reward: Array) -> Array:
-    return (reward - reward.min()) / jnp.maximum(jnp.ptp(reward), jnp.finfo(reward.dtype).eps)
+class Learned(NamedTuple):
+    """What a learner may return in place of a bare reward `[H, S, A]`."""
+
+    reward: Array
+    correction: Any = 0.0
+    weights: Array | None = None  # for `reward_of`
+
+
+Learner = Callable[[Knowledge, Dynamics], Array | Learned]
+
+
+def ending_chance(dynamics: Dynamics) -> Array:
+    """`[A, S]`, for stationary dynamics."""
+    return 1 - dynamics.expect(dynamics.live(jnp.ones(dynamics.n_states, dynamics.table.dtype)))
+
+
+def reward_of(weights: Array, features: Array | None, ending: Array) -> Array:
+    """`[A, S]` or `[S]`. With no features, the weights are what each state earns, and what ending from it does."""
+    return weights[0] + weights[1] * ending if features is None else linear_reward(features.T, weights)
+
+
+def _seen_endings(knowledge: Knowledge) -> Array:
+    """`[A, S]`: the share of each pair's samples that ended their episode."""
+    counts, visits = knowledge.counts, knowledge.visits_t.sum(0)
+    return (visits - 1 + ending_chance(counts.with_table(counts.table.sum(0)))) / jnp.maximum(visits, 1)
+
+
+def unit_range(reward: Array, knowledge: Knowledge) -> Array:
+    """Into [0, 1]; but where episodes end, a shift would pay for staying alive, so there only into [-1, 1]."""
+    ends = knowledge.counts.can_end and (_seen_endings(knowledge).any() | (knowledge.counts.ended is not None))
+    shifted = reward - jnp.where(ends, 0, reward.min())
+    return shifted / jnp.maximum(jnp.abs(shifted).max(), jnp.finfo(reward.dtype).eps)
 
 
 @dataclass(frozen=True)
@@ -48,18 +78,20 @@ class OccupancyMatching:
         wanted = finite.forward(model, normalised(knowledge.expert_t, uniform_policy(model)), start, horizon)
         optimiser = optax.chain(optax.add_decayed_weights(self.decay), optax.sgd(1.0))
 
-        def own_return(_: Array, q: Array) -> Array:
-            return sum_rows(backups.soften(model, q).policy * q)
+        def own_return(h: Array, q: Array) -> Array:
+            return sum_rows(softened(h, q) * q)
+
+        def softened(_: Array, q: Array, *__: Array) -> Array:
+            return backups.soften(model, q).policy
 
         def step(_: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
             reward, memory = state
-            _, q = finite.backward(model, reward, own_return, horizon)
-            policy = jax.vmap(lambda q: backups.soften(model, q).policy)(q)
+            _, policy = finite.backward(model, reward, own_return, horizon, keep=softened)
             updates, memory = optimiser.update(finite.forward(model, policy, start, horizon) - wanted, memory, reward)
             return optax.apply_updates(reward, updates), memory
 
         zeros = jnp.zeros_like(wanted)
-        return flip(unit_range(lax.fori_loop(0, self.steps, step, (zeros, optimiser.init(zeros)))[0]))
+        return flip(unit_range(lax.fori_loop(0, self.steps, step, (zeros, optimiser.init(zeros)))[0], knowledge))
 
 
 def clone(knowledge: Knowledge, model: Dynamics) -> Array:
@@ -78,38 +110,56 @@ def evidence(knowledge: Knowledge) -> Array:
     return counts * jnp.log(jnp.maximum(odds, 1.5))
 
 
-def _state_plus_action(parameters: Any, features: ByFeature) -> Array:
-    return parameters[0][:, None] + parameters[1] * _ACTION_SCALE
+def _by_state(parameters: Any, ending: ByFeature) -> Array:
+    return reward_of(_state_weights(parameters), None, ending.T).T
+
+
+def _state_weights(parameters: Any) -> Array:
+    states, endings, step = parameters
+    return jnp.stack([states + _ONCE * step, _ONCE * endings])
 
 
 @dataclass(frozen=True)
 class CorrectedMaxEnt:
-    """A stationary MaxEnt reward, which generalises, corrected wherever the expert's answers outweigh it.
+    """A stationary MaxEnt reward, which transfers; and apart from it, a correction where the answers outweigh it.
 
-    The correction is Lemma 3's penalty on the other actions. As answers add up it makes the commonest
-    one optimal, so the result is right even where no stationary reward fits. By default `method` gives
-    a weight to each state and to each action.
+    The correction is Lemma 3's penalty on the other actions. As answers add up it makes the commonest one optimal, so
+    the policy is right even where no stationary reward fits.
     """
 
     method: MaxEnt | None = None
 
-    def __call__(self, knowledge: Knowledge, model: Dynamics) -> Array:
-        horizon, n_actions, n_states = knowledge.expert_t.shape
-        additive = RewardFunction(_state_plus_action, (np.zeros(n_states), np.zeros(n_actions)))
-        method = self.method or MaxEnt(prior=_STATE_PRIOR, reward=additive, deadline=True, tolerance=1e-2, max_steps=40)
+    def _fitted(self, knowledge: Knowledge, model: Dynamics, answers: Array) -> Fit:
+        horizon, _, n_states = answers.shape
+        features, scale = knowledge.features, _STATE_PRIOR if knowledge.features is None else _FEATURE_PRIOR
+        method = self.method or MaxEnt(prior=scale, deadline=True, tolerance=1e-2, max_steps=40)
+        if endings := features is None and method.linear and model.can_end:
+            function = RewardFunction(_by_state, (np.zeros(n_states), np.zeros(n_states), np.zeros(())))
+            method, features = replace(method, reward=function), _seen_endings(knowledge).T
+        prior = jax.tree.map(lambda x: jnp.asarray(x, answers.dtype), Prior.of(method.prior).penalty)
+        fit: Any = method.fit(
+            Problem(model, flip(answers), Timescale(1.0, horizon, DEADLINE, horizon), features, prior)
+        )
+        if endings:
+            return replace(fit, weights=_state_weights(jnp.split(fit.weights, [n_states, 2 * n_states])))
+        weights = jnp.stack([fit.weights, 0 * fit.weights]) if features is None else fit.weights
+        return replace(fit, weights=weights if method.linear else None)
+
+    def __call__(self, knowledge: Knowledge, model: Dynamics) -> Learned:
         # Asking twice in one place says no more about the reward, only about the expert's slips.
         answers = normalised(knowledge.expert_t, jnp.zeros(()))
-        prior = jax.tree.map(lambda x: jnp.asarray(x, answers.dtype), Prior.of(method.prior).penalty)
-        fit: Any = method.fit(Problem(model, flip(answers), Timescale(1.0, horizon, DEADLINE, horizon), prior=prior))
+        fit: Any = self._fitted(knowledge, model, answers)
         reward = jnp.broadcast_to(fit.reward.T, answers.shape)
         # What the expert did in a state at other steps counts for less than one answer at this step.
         elsewhere = normalised(answers.sum(0, keepdims=True), jnp.zeros(()))
         belief = jnp.maximum(flip(fit.log_policy), -_MOST_SURPRISE) + _OTHER_STEPS * elsewhere + evidence(knowledge)
-        belief = model.restrict(belief)
-        chosen = (belief == belief.max(1, keepdims=True)) | ~elsewhere.any(1, keepdims=True)
+        unanimous = answers.max(1, keepdims=True) == 1
+        belief = model.restrict(jnp.where(unanimous, answers, belief))
+        chosen = (belief >= belief.max(1, keepdims=True) - _SAME_BELIEF) | ~elsewhere.any(1, keepdims=True)
 
         def best_chosen(h: Array, q: Array) -> Array:
             return max_rows(jnp.where(chosen[h], model.restrict(q), -jnp.inf))
 
-        value, q = finite.backward(model, reward, best_chosen, horizon)
-        return flip(unit_range(reward - jnp.where(chosen, 0, jnp.maximum(q - value[:, None] + _LEAD, 0))))
+        value, q = finite.backward(model, reward, best_chosen, len(answers))
+        correction = -jnp.where(chosen, 0, jnp.maximum(q - value[:, None] + _LEAD, 0))
+        return Learned(flip(reward), flip(correction), fit.weights)

@@ -13,8 +13,9 @@ from jaxirl.exploration import bounds, learners
 from jaxirl.exploration import knowledge as know
 from jaxirl.exploration.ace import Ace, game, normalised, solve_ace
 from jaxirl.exploration.knowledge import Knowledge
-from jaxirl.exploration.learners import Learner
+from jaxirl.exploration.learners import Learned, Learner
 from jaxirl.irl.maxent import MaxEnt
+from jaxirl.irl.priors import Prior
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.planning import finite
 from jaxirl.planning.evaluation import one_hot_policy, uniform_policy
@@ -94,12 +95,19 @@ def proposed(strategy: Strategy, knowledge: Knowledge, episodes: Array, delta: A
     )
 
 
-def updated(strategy: Strategy, knowledge: Knowledge) -> Knowledge:
-    """Fit the reward again, once a round's observations are recorded."""
+def updated(strategy: Strategy, knowledge: Knowledge) -> tuple[Knowledge, Array | None]:
+    """Fit the reward again, once a round's observations are recorded. Also returns its weights, if it has any."""
     if strategy.irl is None:
-        return knowledge
-    reward = strategy.irl(knowledge, strategy.model(knowledge))
-    return knowledge._replace(reward_t=_table("the reward from irl", knowledge, reward))
+        return knowledge, None
+    learned = strategy.irl(knowledge, strategy.model(knowledge))
+    reward, correction, weights = learned if isinstance(learned, Learned) else Learned(learned)
+    reward = _table("the reward from irl", knowledge, reward)
+    correction = flip(correction) if jnp.ndim(correction) else jnp.zeros_like(reward)
+    return knowledge._replace(reward_t=reward, correction_t=correction), weights
+
+
+def has_weights(strategy: Strategy) -> bool:
+    return isinstance(strategy.irl, learners.CorrectedMaxEnt) and (strategy.irl.method or MaxEnt()).linear
 
 
 def pick_ties(policy: Array, key: Array) -> Array:
@@ -191,6 +199,7 @@ class AceIRL(Strategy):
                 self.irl.deadline and self.irl.objective == "likelihood",
                 "the IRL step must be MaxEnt(deadline=True), on the likelihood",
             )
+            require(not Prior.of(self.irl.prior).states, "the IRL step corrects its reward, and so takes no +states")
             object.__setattr__(self, "irl", learners.CorrectedMaxEnt(self.irl))
         require(callable(self.irl), f"irl must be a MaxEnt or a function, not {self.irl!r}")
 
@@ -205,7 +214,7 @@ class AceIRL(Strategy):
     def propose(self, knowledge: Knowledge, episodes: Array, delta: Array, key: Array) -> Proposal:
         model, start, visits = self.model(knowledge), knowledge.start, knowledge.visits_t
         horizon = len(visits)
-        _, q = finite.best_values(model, knowledge.reward_t, horizon)
+        _, q = finite.best_values(model, knowledge.planned_t, horizon)
         q = model.restrict(q)
         settled = knowledge.expert_t.sum((0, 1)) > 0
         allowed = (q >= q.max(1, keepdims=True) - 1e-6) | ~settled
