@@ -15,12 +15,13 @@ if TYPE_CHECKING:
     from jaxirl.drivers.fitting.counterfactual import counterfactual
     from jaxirl.drivers.fitting.cross_validation import cross_validate
     from jaxirl.drivers.fitting.fit import fit
-    from jaxirl.drivers.fitting.reuse import score, transfer
+    from jaxirl.drivers.fitting.reuse import score
     from jaxirl.drivers.fitting.summary import likelihood_ratio, summary
     from jaxirl.drivers.fusing import fuse
     from jaxirl.drivers.planning.solvers import evaluate, occupancy, solve
     from jaxirl.drivers.sweeping.measures import Outcome
     from jaxirl.drivers.sweeping.sweep import sweep, sweep_cell
+    from jaxirl.drivers.transferring import transfer
     from jaxirl.errors import InputError
     from jaxirl.exploration.knowledge import Knowledge
     from jaxirl.exploration.strategies import AceIRL, Strategy
@@ -79,7 +80,7 @@ _HOMES = {
     "summary": "drivers.fitting.summary",
     "sweep": "drivers.sweeping.sweep",
     "sweep_cell": "drivers.sweeping.sweep",
-    "transfer": "drivers.fitting.reuse",
+    "transfer": "drivers.transferring",
 }
 __all__ = [
     "LP", "MDP", "AceIRL", "Cloning", "Demonstrations", "Dynamics", "Explorer", "Fit", "InputError", "Knowledge",

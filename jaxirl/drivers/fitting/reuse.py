@@ -1,4 +1,4 @@
-"""Use a fit, fresh or loaded: score a new log, or plan with its reward in other dynamics."""
+"""Use a fit, fresh or loaded: score a new log, or lay its reward out on another MDP."""
 
 import json
 import zlib
@@ -9,16 +9,15 @@ import numpy as np
 import xarray as xr
 from scipy import sparse
 
-from jaxirl.drivers.gathering import as_demonstrations, as_model
+from jaxirl.drivers.gathering import as_demonstrations
 from jaxirl.drivers.planning.solvers import solve
 from jaxirl.errors import InputError, require
 from jaxirl.files.agents import Agent
-from jaxirl.files.models import with_feature_table
 from jaxirl.inputs import labels
 from jaxirl.inputs.mdp import MDP
 from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, LOOKAHEAD
 from jaxirl.runtime.options import Options
-from jaxirl.shapes import ByFeature, Floats
+from jaxirl.shapes import Floats
 
 _PAIR = ("state", "action")
 
@@ -58,20 +57,6 @@ def score(fit: xr.Dataset, demos: Any, by: str | None = None) -> xr.Dataset:
     return result.assign_coords(episode=names) if by else result.squeeze("all")
 
 
-def transfer(fit: xr.Dataset, dynamics: Any, *, features: ByFeature = None, **options: Unpack[Options]) -> xr.Dataset:
-    """What the fitted agent would do in another MDP, at its timescale and temperature.
-
-    Its reward is the fitted weights on `features`, or on that MDP's own; with neither, it is the fitted reward.
-    """
-    require_transferable(fit)
-    mdp = labelled(fit, as_model(dynamics, fit["state"].values))
-    mdp = mdp if features is None else with_feature_table(mdp, features)
-    if (table := features_for(fit, mdp, features is not None)) is None:
-        require_known(fit, mdp)
-    reward = stored_reward(fit, mdp) if table is None else reward_from(fit, mdp, table)
-    return plan(Agent.of(fit), without_own_timescale(mdp), reward, *timescale_of(fit), **options)
-
-
 def require_transferable(fit: xr.Dataset) -> None:
     agent, method = Agent.of(fit), json.loads(fit.attrs["settings"])["method"]
     require("reward" in fit, f"{method} learns no reward, so it has nothing to transfer")
@@ -85,11 +70,11 @@ def require_transferable(fit: xr.Dataset) -> None:
 def labelled(fit: xr.Dataset, mdp: MDP) -> MDP:
     """The MDP, with the fit's labels where it has none."""
     matcher = mdp.matcher()
-    matcher.arrange("the fit", fit["reward"], _PAIR, extra_ok=True)
+    matcher.arrange("the fit", fit["reward"], ("step", *_PAIR), extra_ok=True)
     if all(matcher.labels[dim] is getattr(mdp, f"{dim}s") for dim in _PAIR):
         return mdp
     require(
-        not json.loads(fit.attrs["settings"])["estimated_model"],
+        not json.loads(fit.attrs["settings"]).get("estimated_model"),
         "the fit took its states and actions from a log, so the new dynamics need labels: pass an MDP that has them",
     )
     return replace(mdp, states=matcher.labels["state"], actions=matcher.labels["action"])
@@ -142,7 +127,7 @@ def require_known(fit: xr.Dataset, mdp: MDP) -> None:
             )
 
 
-def _by_state(name: str, values: xr.DataArray, mdp: MDP) -> xr.DataArray:
+def by_state_of(name: str, values: xr.DataArray, mdp: MDP) -> xr.DataArray:
     """In the MDP's order, with nothing in its terminal states."""
     matcher = mdp.matcher()
     table = matcher.arrange("the fit", values, _PAIR, extra_ok=True)
@@ -152,7 +137,7 @@ def _by_state(name: str, values: xr.DataArray, mdp: MDP) -> xr.DataArray:
 
 
 def stored_reward(fit: xr.Dataset, mdp: MDP) -> xr.DataArray:
-    return _by_state("the fit's reward", fit["reward"], mdp)
+    return by_state_of("the fit's reward", fit["reward"], mdp)
 
 
 def reward_from(
@@ -166,10 +151,10 @@ def reward_from(
         if by_state is not None:
             by_state = xr.DataArray(by_state, {"state": fit["state"].values}, (dim, "state")[-by_state.ndim :])
     if features is None:
-        return _by_state("the weights", weights.rename(feature="state").assign_coords(state=fit["state"].values), mdp)
+        return by_state_of("the weights", weights.rename(feature="state").assign_coords(state=fit["state"].values), mdp)
     table = xr.DataArray(features, dims=(*_PAIR[: features.ndim - 1], "feature"))
-    reward = _by_state("the fit's reward", xr.dot(weights, table, dim="feature", optimize=True), mdp)
-    return reward if by_state is None else reward + _by_state("the fit's weight", by_state, mdp)
+    reward = by_state_of("the fit's reward", xr.dot(weights, table, dim="feature", optimize=True), mdp)
+    return reward if by_state is None else reward + by_state_of("the fit's weight", by_state, mdp)
 
 
 def timescale_of(fit: xr.Dataset) -> tuple[Any, Any]:
