@@ -28,7 +28,16 @@ def explore(
     horizon: Annotated[int | None, option("The length of an episode. [default: the environment's]", "N")] = None,
     threshold: Annotated[float, option("The regret that counts as success.", "X")] = 0.4,
     stop: Annotated[bool, option("End each seed at the threshold.", None, "--stop")] = False,
-    epsilon: Annotated[float | None, option("End each seed when the paper's accuracy bound reaches this.", "X")] = None,
+    confident: Annotated[
+        bool, option("End each seed once its value is within --epsilon of the expert's.", None, "--confident")
+    ] = False,
+    epsilon: Annotated[
+        float | None, option("In units of a step's largest reward. Alone, it stops by the paper's rule.", "X")
+    ] = None,
+    features: Annotated[Path | None, option("A table keyed by state, for the default's reward.", "FILE")] = None,
+    transfer_to: Annotated[
+        list[str] | None, option("Also plan with the reward in: swapped, any-start, or a model file.", "NAME")
+    ] = None,
     delta: Annotated[float, option("The chance that the bound may fail.", "X")] = 0.1,
     ties: Annotated[str, option("even, or random as published.", "NAME")] = "even",
     expert_error: Annotated[float, option("How often the expert errs.", "X")] = 0.0,
@@ -41,16 +50,17 @@ def explore(
 ) -> None:
     """Compare strategies for exploring an unknown environment while asking an expert."""
     from jaxirl import envs, plot
+    from jaxirl.drivers.exploring.explore import CONFIDENT_BUDGET
     from jaxirl.drivers.recording import Run, recorded
-    from jaxirl.errors import require_choice
+    from jaxirl.errors import require, require_choice
     from jaxirl.experiments import aceirl
     from jaxirl.exploration.strategies import STRATEGIES
-    from jaxirl.files.models import read_model
+    from jaxirl.files.models import read_features, read_model
 
+    require(not (stop and confident), "give --stop or --confident, not both")
+    usual = ["aceirl"] if confident else ["aceirl", "aceirl-paper", "greedy", "random", "follow-expert"]
     names = list(dict.fromkeys(common.items(env) or ["double-chain"]))
-    strategies = list(
-        dict.fromkeys(common.items(strategy) or ["aceirl", "aceirl-paper", "greedy", "random", "follow-expert"])
-    )
+    strategies = list(dict.fromkeys(common.items(strategy) or usual))
     reading = common.model_keywords(model_column, order, reward_order, terminal, check_labels)
     models = {name: read_model(name, **reading) for name in names if Path(name).suffix}
     for name in set(names) - set(models):
@@ -59,7 +69,7 @@ def explore(
         require_choice("strategy", name, STRATEGIES)
 
     def run(name: str, strategy: str) -> aceirl.Run:
-        episodes, budget = aceirl.PRESETS.get(name, (1, 3_000))
+        episodes, budget = CONFIDENT_BUDGET if confident else aceirl.PRESETS.get(name, (1, 3_000))
         return aceirl.Run(
             name,
             strategy,
@@ -73,11 +83,15 @@ def explore(
         "seeds": seeds,
         "horizon": horizon,
         "threshold": threshold,
-        "stop": "regret" if stop else None,
+        "stop": "regret" if stop else "confident" if confident else None,
     }
     choices |= {"epsilon": epsilon, "delta": delta, "expert_error": expert_error}
-    settings = {"list of runs": runs, "model reading": reading or None, **choices}
-    spec = Run("explore", precision, settings, {"model": list(map(Path, models))})
+    changes = common.items(transfer_to) or []
+    changed = {name: read_model(name, **reading) if Path(name).suffix else name for name in changes}
+    settings = {"list of runs": runs, "model reading": reading or None, "changes": changes or None, **choices}
+    files = {"model": [Path(name) for name in (*models, *changes) if Path(name).suffix], "features": features}
+    spec = Run("explore", precision, settings, files)
+    choices |= {"features": features and read_features(features), "transfer_to": changed}
     folder = out or Path("results/explore")
     with common.runtime_options(device, precision, workers, scheduler) as options:
         learned = len(names) == 1 or not models  # users' models may label their states differently

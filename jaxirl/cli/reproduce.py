@@ -76,11 +76,14 @@ def _aceirl(folder: Path, quick: bool, overwrite: bool, options: dict[str, Any])
         folder,
         Run("explore", options["precision"], {"list of runs": runs, "seeds": seeds}),
         overwrite,
-        partial(aceirl.compare, runs, seeds=seeds, **options),
+        partial(aceirl.compare, runs, seeds=seeds, curve_seeds=10, **options),
         lambda result: {"summary.csv": aceirl.table_a1(result), "curves.csv": aceirl.curves(result)},
     )
     table = aceirl.table_a1(result)
-    common.show(table.drop(columns=["seeds", "as_counted_se"]), "Samples to regret 0.4")
+    common.show(
+        table.drop(columns=["seeds", "as_counted_se"]),
+        "Samples to regret 0.4",
+    )
     typer.echo(_agreement(table))
     reward_free = result["strategy"].isin(aceirl.REWARD_FREE)
     chosen = {"figureA1": result["episodes_per_round"] == 50, "figureD2": ~reward_free, "figureE3": reward_free}

@@ -55,20 +55,24 @@ def compare(
     models: dict[str, Any] | None = None,
     *,
     learned: bool = False,
+    curve_seeds: int | None = None,
     **options: Any,
 ) -> xr.Dataset:
-    """Explore each run, along a `run` dimension. With `learned`, keep the rewards and policies too."""
+    """Explore each run, along a `run` dimension. With `learned`, keep the rewards and policies too.
+
+    Only the first `curve_seeds` go on past the threshold, and only they are marked `in_curves`.
+    """
 
     def one(run: Run) -> xr.Dataset:
-        env = (models or {}).get(run.env, run.env)
-        result = explore(
-            env,
-            run.strategy,
-            episodes_per_round=run.episodes_per_round,
-            max_samples=run.max_samples,
-            ties=run.ties,
-            **options,
-        )
+        env, budget = (models or {}).get(run.env, run.env), {"max_samples": run.max_samples, "ties": run.ties}
+        play = partial(explore, env, run.strategy, episodes_per_round=run.episodes_per_round, **budget, **options)
+        if curve_seeds is None or curve_seeds >= options["seeds"]:
+            result = play()
+        else:
+            parts = [play(seeds=curve_seeds), play(seeds=range(curve_seeds, options["seeds"]), stop="regret")]
+            parts = [part.drop_dims(["step", "state", "action"]) for part in parts]
+            result = xr.concat(parts, "seed")
+            return result.assign_coords(in_curves=result["seed"] < curve_seeds)
         if not learned:
             return result.drop_dims(["step", "state", "action"])
         return result.assign_coords(step=np.arange(result.sizes["step"]))
@@ -104,16 +108,34 @@ def as_runs(result: xr.Dataset) -> xr.Dataset:
     return result.expand_dims("run").assign_coords({name: ("run", [settings[name]]) for name in _RUN})
 
 
+def for_curves(result: xr.Dataset) -> xr.Dataset:
+    runs = as_runs(result)
+    return runs.isel(seed=runs["in_curves"].values) if "in_curves" in runs.coords else runs
+
+
 def summary(result: xr.Dataset) -> pd.DataFrame:
-    """Samples to the threshold: the mean and standard error over the seeds that reached it, and the misses."""
+    """Samples to the threshold: the mean and standard error over the seeds that reached it, and the misses.
+
+    Then the means of the seeds' last rounds.
+    """
     runs = as_runs(result)
     needed = pd.DataFrame(runs["samples_to_threshold"].values)
     table = pd.DataFrame({name: runs[name].values for name in _RUN})
+    last = runs.isel(samples=runs["regret"].notnull().cumsum("samples").argmax("samples"))
+    final = {name: last[name].mean("seed").values for name in ("value_gap", "value_bound") if name in runs}
+    for change in runs["change"].values if "change" in runs.dims else ():
+        final[f"regret, {change}"] = last["transfer_regret"].sel(change=change).mean("seed").values
+    if json.loads(runs.attrs["settings"]).get("epsilon"):
+        final |= {
+            "stopped": runs["converged"].sum("seed").values,
+            "samples_used": runs["samples_used"].mean("seed").values,
+        }
     return table.assign(
         samples=needed.mean(axis=1),
         samples_se=needed.sem(axis=1),
         misses=needed.isna().sum(axis=1),
         seeds=runs.sizes["seed"],
+        **final,
     )
 
 
@@ -121,7 +143,9 @@ def table_a1(runs: xr.Dataset) -> pd.DataFrame:
     """The summary beside the published table, which counts a seed that misses at its first round."""
     first_round = runs["regret"].notnull().idxmax("samples")
     counted = pd.DataFrame(runs["samples_to_threshold"].fillna(first_round).values)
-    table = summary(runs).assign(as_counted=counted.mean(axis=1), as_counted_se=counted.sem(axis=1))
+    table = summary(runs.drop_vars(["value_gap", "value_bound"], errors="ignore")).assign(
+        as_counted=counted.mean(axis=1), as_counted_se=counted.sem(axis=1)
+    )
     cells = [
         (*key, strategy, *cell)
         for key, row in published.TABLE_A1.items()
@@ -136,6 +160,7 @@ def table_a1(runs: xr.Dataset) -> pd.DataFrame:
 
 
 def curves(result: xr.Dataset) -> pd.DataFrame:
-    """Mean regret and accuracy over the seeds that are still running."""
-    table = as_runs(result)[["regret", "accuracy"]].to_dataframe().dropna(subset="regret").reset_index()
-    return table.groupby([*_RUN, "samples"], sort=False)[["regret", "accuracy"]].mean().reset_index()
+    """Mean regret, gap and bounds over the seeds that are still running."""
+    names = [name for name in ("regret", "accuracy", "value_gap", "value_bound") if name in result]
+    table = for_curves(result)[names].to_dataframe().dropna(subset="regret").reset_index()
+    return table.groupby([*_RUN, "samples"], sort=False)[names].mean().reset_index()

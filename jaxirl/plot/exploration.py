@@ -8,7 +8,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from jaxirl.experiments.aceirl import as_runs
+from jaxirl.experiments.aceirl import for_curves
 from jaxirl.exploration.strategies import STRATEGIES
 from jaxirl.plot import canvas
 from jaxirl.plot.canvas import COLOURS, GREY, band, label, panels, text
@@ -19,7 +19,7 @@ _COLUMNS = 3
 def regret_curves(runs: xr.Dataset, max_samples: float | None = None) -> Figure:
     """Mean regret against samples with its 95% interval: a panel for each environment and round size."""
     threshold = json.loads(runs.attrs["settings"]).get("threshold")
-    runs = as_runs(runs)
+    runs = for_curves(runs)
     cases = list(zip(runs["env"].values, runs["episodes_per_round"].values, strict=True))
     places = list(dict.fromkeys(cases))
     columns = min(len(places), _COLUMNS)
