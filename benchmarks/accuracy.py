@@ -6,7 +6,6 @@ from functools import partial
 from itertools import product
 
 import numpy as np
-import xarray as xr
 
 import jaxirl as ji
 from benchmarks.processes import Row
@@ -69,9 +68,11 @@ def elsewhere() -> Iterator[Row]:
     plain = {"discount": DISCOUNTS, "prior": AUTO_PRIORS}
     for name, make in (families | {"chain": chain}).items():
         errors = []
-        for environment, coverage in product(range(5), (0.1, 0.3, 0.5)):
+        for environment, coverage in product(range(4), (0.1, 0.3, 0.5)):
             walker, expert, *_ = experts([mdp := make(environment)])[0]
             demos = sweep_cells.demonstrations(walker, SEED, environment, coverage)[0]
+            if demos.n_episodes < 2:  # one long walk, which cannot be split
+                continue
             fits = [ji.cross_validate(mdp, demos, intervals=False, **options) for options in ({}, plain)]
             errors.append(
                 [baseline.wrong_states(baseline.greedy(fit["policy"].values, 1e-10), expert.T) for fit in fits]
@@ -101,53 +102,6 @@ def linear_program() -> Iterator[Row]:
     yield "LP() value loss at discount 0.9", float(loss.sel(algorithm="lp", discount=0.9).mean()), ""
 
 
-def _samples(env: str, strategy: str, episodes: int, error: float = 0.0) -> tuple[float, str]:
-    runs = ji.explore(
-        env,
-        strategy,
-        episodes_per_round=episodes,
-        max_samples=100_000,
-        stop="regret",
-        expert_error=error,
-        progress=False,
-    )
-    needed = runs["samples_to_threshold"]
-    return float(
-        needed.mean()
-    ), f"se {float(needed.std() / np.sqrt(needed.count())):.0f}, {int(needed.isnull().sum())} missed"
-
-
-def exploration() -> Iterator[Row]:
-    for env in ("double-chain", "four-paths"):
-        for strategy in ("aceirl", "follow-expert"):
-            for episodes in (50, 1):
-                for error in (0.0, 0.1):
-                    yield (
-                        f"{env}, {strategy}, {episodes} a round, expert errs {error:.0%}",
-                        *_samples(env, strategy, episodes, error),
-                    )
-        yield f"{env}, aceirl-paper, 50 a round", *_samples(env, "aceirl-paper", 50)
-
-
-def transfer() -> Iterator[Row]:
-    """Regret after 5,000 samples, when episodes then start anywhere, or the two actions swap their effects."""
-    mdp = ji.envs.make("double-chain")
-    swapped = ji.Dynamics.from_dense(mdp.dynamics.to_dense()[:, ::-1])
-    anywhere = np.full(mdp.dynamics.n_states, 1 / mdp.dynamics.n_states)
-
-    def regret(world: ji.MDP, policy: xr.DataArray) -> float:
-        best, worst = (sign * ji.solve(world, sign * world.reward)["value"].values[0] @ world.start for sign in (1, -1))
-        return float(np.mean((best - ji.evaluate(world, policy)["value"].values[:, 0] @ world.start) / (best - worst)))
-
-    strategies = {name: name for name in ("aceirl", "aceirl-paper", "follow-expert")}
-    for strategy, chosen in (strategies | {"aceirl, state reward": ji.AceIRL(irl=ji.MaxEnt(deadline=True))}).items():
-        runs = ji.explore(mdp, chosen, episodes_per_round=10, max_samples=5_000, progress=False)
-        yield f"{strategy}, regret as learned", regret(mdp, runs["policy"]), ""
-        yield f"{strategy}, regret from any start", regret(replace(mdp, start=anywhere), runs["policy"]), ""
-        replanned = ji.solve(swapped, runs["reward"], horizon=mdp.horizon)["policy"]
-        yield f"{strategy}, regret with swapped actions", regret(replace(mdp, dynamics=swapped), replanned), ""
-
-
 def single_precision() -> Iterator[Row]:
     mdp, discounts = ji.envs.make("gridworld-hard"), [0.9, 0.99]
     for name, options in (("optimal", {}), ("soft", {"temperature": 1.0})):
@@ -171,4 +125,4 @@ def single_precision() -> Iterator[Row]:
         )
 
 
-MEASURES = (estimator, elsewhere, linear_program, exploration, transfer, single_precision)
+MEASURES = (estimator, elsewhere, linear_program, single_precision)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import jaxirl as ji
-from benchmarks import accuracy, coverage, overheads, peers, sampling, scale
+from benchmarks import accuracy, coverage, exploration, overheads, peers, sampling, scale
 from jaxirl import benchmark
 from jaxirl.benchmark import measure
 
@@ -56,6 +56,7 @@ RATIOS: dict[str, Any] = {
 FIGURES = {
     "overheads": overheads.MEASURES,
     "sampling": sampling.MEASURES,
+    "exploration": exploration.MEASURES,
     "scale": scale.MEASURES,
     "accuracy": accuracy.MEASURES,
     "coverage": coverage.MEASURES,

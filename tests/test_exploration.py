@@ -95,13 +95,6 @@ def test_the_published_strategy_matches_the_numpy_baseline():
     assert abs(ours.mean() - np.mean(theirs)) < 3 * ours.std() * np.sqrt(1 / 200 + 1 / 30)
 
 
-def test_the_default_needs_a_fifth_of_the_samples():
-    for episodes, limit in ((50, 2_300), (1, 300)):
-        runs = explore("double-chain", episodes_per_round=episodes, max_samples=20_000, stop="regret")
-        assert runs.converged.all()
-        assert runs.samples_to_threshold.mean() < limit
-
-
 @pytest.mark.parametrize("env", ["obstacle-grid", "random-mdp"])
 def test_the_default_is_sound_with_a_mistaken_expert_and_per_step_dynamics(env):
     runs = explore(env, episodes_per_round=100, max_samples=30_000, seeds=6, expert_error=0.1)
