@@ -26,7 +26,7 @@ TOP_DISCOUNT = 0.9999
 _FLAT = Prior.of(None).penalty
 _LONG_DISCOUNT = 0.999
 _START_ATTEMPTS = 50
-_DISCOUNT_PRECISION = 0.04  # a learned discount's logit has standard deviation 5 a priori, unless there is no prior
+DISCOUNT_PRECISION = 0.04  # a learned discount's logit has standard deviation 5 a priori, unless there is no prior
 
 
 def score_bytes(dynamics: Dynamics, n_parameters: int, steps: int | None) -> int:
@@ -166,7 +166,7 @@ class Loss:
 
     @property
     def discount_precision(self) -> Array:
-        return jnp.where(self.prior.is_flat, 0, _DISCOUNT_PRECISION).astype(self.counts.dtype)
+        return jnp.where(self.prior.is_flat, 0, DISCOUNT_PRECISION).astype(self.counts.dtype)
 
     def penalty(self, params: Array) -> Array:
         total = -self.prior.log_density(self.split(params)[0])

@@ -2,9 +2,8 @@
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -99,13 +98,18 @@ class Penalty(NamedTuple):
     @property
     def inverse_variance(self) -> Scalar:
         """Unlike the curvature, which at a sharp mode would claim to know a weight that no data touch."""
-        return self.precision + (self.above * self.below) ** 2 / jnp.maximum(self.above**2 + self.below**2, 1e-30)
+        return self.precision + (self.above * self.below) ** 2 / (self.above**2 + self.below**2 + 1e-30)
 
-    def log_density(self, weights: Array) -> Array:
-        """Zero at the mode."""
+    def log_density(self, weights: Any) -> Any:
+        """Zero at the mode. Like the next two, it takes JAX's arrays or NumPy's."""
         steepness, tilt = (self.above + self.below) / 2, (self.above - self.below) / 2
-        hyperbola = steepness * jnp.sqrt(self.corner**2 + weights**2) + tilt * weights
-        return -(self.precision * weights**2 / 2 + hyperbola - self.corner * jnp.sqrt(self.above * self.below)).sum()
+        hyperbola = steepness * (self.corner**2 + weights**2) ** 0.5 + tilt * weights
+        return -(self.precision * weights**2 / 2 + hyperbola - self.corner * (self.above * self.below) ** 0.5).sum()
 
-    def curvature(self, weights: Array) -> Array:
+    def slope(self, weights: Any) -> Any:
+        """Of the penalty, which is minus the log-density."""
+        lean = weights / (self.corner**2 + weights**2) ** 0.5
+        return self.precision * weights + ((self.above + self.below) * lean + self.above - self.below) / 2
+
+    def curvature(self, weights: Any) -> Any:
         return self.precision + (self.above + self.below) / 2 * self.corner**2 / (self.corner**2 + weights**2) ** 1.5

@@ -298,6 +298,14 @@ class Dynamics:
         extras = tuple(replace(extra, probs=extra.probs[step]) for extra in self.extras)
         return replace(self, storage=storage, extras=extras)
 
+    def ending_at(self, ended: Array) -> Self:
+        """With these terminal states in place of its own, which must be among them."""
+        extras = tuple(
+            replace(extra, probs=extra.probs * ~(ended[extra.state] if isinstance(extra, Overflow) else ended))
+            for extra in self.extras
+        )
+        return replace(self.with_table(self.table * ~ended), extras=extras, ended=ended, can_end=True)
+
     def expect(self, value: Array) -> Array:
         """The expected next value `[A, S]`."""
         extras = (extra.expect(value, self.n_actions) for extra in self.extras)

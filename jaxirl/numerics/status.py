@@ -26,6 +26,7 @@ class Status(IntEnum):
     INFINITE = 11
     NOT_A_POLICY = 12
     POOR_DRAWS = 13
+    TOO_LATE = 14
 
     @property
     def label(self) -> str:
@@ -51,6 +52,7 @@ _ADVICE = {
     Status.INFINITE: "At discount 1 a loop earns reward, or entropy, without end. Give it a cost, or discount.",
     Status.NOT_A_POLICY: "The method's policy has a row that is not probabilities over the allowed actions.",
     Status.POOR_DRAWS: "The draws are too few or too far from the posterior. Use NUTS, with more draws.",
+    Status.TOO_LATE: "After some logged decision, the goal is not sure to be reached in time. Use a later deadline.",
 }
 _LABELS = np.array([status.label for status in Status], dtype=object)
 

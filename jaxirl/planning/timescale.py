@@ -31,5 +31,12 @@ class Timescale:
     steps: int | None = field(default=None, metadata=_STATIC)
     undiscounted: bool = field(default=False, metadata=_STATIC)
 
+    def __str__(self) -> str:
+        discount = f"discount {self.discount}".removesuffix(".0")
+        if self.horizon is None:
+            return discount
+        steps = f"deadline {self.horizon}" if self.kind == DEADLINE else f"horizon {self.horizon}"
+        return steps if self.discount is None or discount == "discount 1" else f"{steps}, {discount}"
+
     def of(self, cell: Cell) -> Self:
         return replace(self, discount=cell["discount"], horizon=cell.get("horizon"))

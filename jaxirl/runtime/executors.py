@@ -16,7 +16,7 @@ from threadpoolctl import ThreadpoolController
 
 from jaxirl.errors import InputError
 from jaxirl.identity import code_version
-from jaxirl.limits import require_memory
+from jaxirl.limits import cores, require_memory
 from jaxirl.runtime.calls import Caller, Chunking, free_memory
 from jaxirl.runtime.jobs import Job
 from jaxirl.runtime.options import Runtime
@@ -44,7 +44,7 @@ def _blas() -> ThreadpoolController:
 
 
 @contextmanager
-def _one_blas_thread() -> Iterator[None]:
+def one_blas_thread() -> Iterator[None]:
     """As the controller's `limit`, which takes a tenth of a small call's time to describe the libraries."""
     several = [(library, count) for library in _blas().lib_controllers if (count := library.num_threads) > 1]
     try:
@@ -87,7 +87,7 @@ class Threads:
             require_memory("one cell of this problem", needed, free)
             self.devices = self.devices[: int(free // needed)] if self.devices[0].platform == "cpu" else self.devices
         if len(self.devices) > 1 or needed < _SMALL_BYTES:  # BLAS threads only slow small factorisations down
-            stack.enter_context(_one_blas_thread())
+            stack.enter_context(one_blas_thread())
 
     def lanes(self) -> range:
         return range(len(self.devices))
@@ -155,9 +155,18 @@ class Cluster:
 
 
 def _remotely(task: Callable[..., Any], runtime: Runtime, workers: int, job: Job, *arguments: Any) -> Any:
-    with _one_blas_thread():
+    with one_blas_thread():
         return task(Caller.of(job, runtime, None, workers), *arguments)
 
 
 def executor_for(jobs: Sequence[Job], runtime: Runtime, cells: int, stack: ExitStack) -> Executor:
     return Cluster(jobs, runtime) if runtime.client else Threads(jobs, runtime, cells, stack)
+
+
+def spread(task: Callable[..., Any], shares: Callable[[int], list[tuple[Any, ...]]], runtime: Runtime) -> list[Any]:
+    """Host work, as `task(*share)` for each of the `shares` into which so many cores or workers divide it."""
+    if runtime.client:
+        lanes = max(sum(runtime.client.nthreads().values()), 1)
+        return list(runtime.client.gather([runtime.client.submit(task, *each, pure=False) for each in shares(lanes)]))
+    listed = shares(1 if threading.current_thread().name.startswith(_THREAD_NAME) else runtime.workers or cores())
+    return list(_pool(len(listed)).map(lambda each: task(*each), listed)) if len(listed) > 1 else [task(*listed[0])]

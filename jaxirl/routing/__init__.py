@@ -1,0 +1,1 @@
+"""Planning for many goals on one model."""
