@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxirl.envs import generic, grids, small
+from jaxirl.envs import city, generic, grids, small
 from jaxirl.envs.experts import Walker
 from jaxirl.envs.generic import simulate
 from jaxirl.errors import require_choice, require_count
@@ -30,7 +30,7 @@ _EXPLORATION: dict[str, Callable[..., MDP]] = {
     "four-paths-described": partial(small.four_paths, described=True),
 }
 _BUILDERS: dict[str, Callable[..., MDP]] = (
-    _TASKS | _EXPLORATION | {"garnet": generic.garnet, "machine": generic.machine}
+    _TASKS | _EXPLORATION | {"garnet": generic.garnet, "machine": generic.machine, "city": city.city}
 )
 
 TASKS = tuple(_TASKS)
@@ -42,7 +42,7 @@ def make(name: str, seed: int = 0, **options: Any) -> MDP:
     """The environment that this seed draws.
 
     Gridworlds take `size` and `goals`; objectworlds `size` and `objects`; the exploration environments
-    `horizon`; and "garnet" `states`, `actions` and `successors`.
+    `horizon`; "city" `size`; and "garnet" `states`, `actions` and `successors`.
 
     >>> make("gridworld-simple", seed=0, size=4)
     MDP(Dynamics(16 states, 9 actions, band), reward, start, features)

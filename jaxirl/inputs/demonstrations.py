@@ -19,6 +19,8 @@ from jaxirl.shapes import Floats, HostArray
 
 __all__ = ["CUT_OFF", "ENDED", "Codes", "Demonstrations"]
 
+_NO_GOAL = ". If the goal column means something else, pass ignore='goal' (--ignore)"
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Demonstrations:
@@ -40,6 +42,9 @@ class Demonstrations:
     rewards: Table | None = None  # one column, read only if someone plans with it
     episodes: HostArray | None = None  # their names, where they have any
     cluster: Codes | None = None  # of each row, where errors are clustered by something other than the episode
+    goal: Any = None  # of each row, as a position in `states`
+    context: Any = None  # of each row, as a position in `contexts`
+    contexts: HostArray | None = None
 
     @classmethod
     def from_arrays(
@@ -53,6 +58,8 @@ class Demonstrations:
         weight: ArrayLike | None = None,
         reward: ArrayLike | None = None,
         cluster: ArrayLike | None = None,
+        goal: ArrayLike | None = None,
+        context: ArrayLike | None = None,
         check_steps: bool = True,
     ) -> Self:
         """One entry per decision. Without `episode`, each decision is an episode of its own.
@@ -60,11 +67,17 @@ class Demonstrations:
         `state` may have a column for each of its parts. `ended` is true where an episode ended with that decision;
         other episodes were cut off. A decision with `weight` 3 counts as three. `cluster` names the group, such as
         the person, within which decisions may be alike. `check_steps=False` accepts steps to which the model gives no
-        probability.
+        probability. `goal` is the state that the episode is bound for, and `context` names its model; either may have
+        one entry per episode, in their order of appearance.
         """
         given = {"state": state, "action": action, "episode": episode, "next_state": next_state, "ended": ended}
-        given |= {"weight": weight, "reward": reward, "cluster": cluster}
+        given |= {"weight": weight, "reward": reward, "cluster": cluster, "goal": goal, "context": context}
         frames = {name: _columns(name, values) for name, values in given.items() if values is not None}
+        for name in ("goal", "context") if episode is not None else ():
+            if name in frames and len(frames[name]) != len(frames["state"]):
+                numbers, names = pd.MultiIndex.from_frame(frames["episode"]).factorize()
+                if len(frames[name]) == len(names):
+                    frames[name], given[name] = frames[name].iloc[numbers], None
         indexed = {name: x.index for name, x in given.items() if isinstance(x, pd.Series | pd.DataFrame)}
         first = next(iter(indexed.values()), None)
         for name, frame in frames.items():
@@ -92,6 +105,8 @@ class Demonstrations:
         chosen: str | None = None,
         reward: str | None = None,
         cluster: Names = None,
+        goal: Names = None,
+        context: str | None = None,
         ignore: Names = None,
         check_steps: bool = True,
         check_labels: bool = True,
@@ -99,25 +114,34 @@ class Demonstrations:
     ) -> Self:
         """Read a log from a DataFrame, or from a CSV, TSV, Excel or Parquet file. The keywords name columns.
 
-        Columns called state, action, episode, next_state, ended (or terminated), step and reward are found in any
-        letter case. A state, an action or an episode may be a list of columns.
+        Columns called state, action, episode, next_state, ended (or terminated), step, reward, goal and context
+        are found in any letter case. A state, an action or an episode may be a list of columns.
 
         Args:
             step: sorts each episode's rows, which otherwise count in the order given.
             weight: how many decisions each row stands for.
             chosen: true in the rows that are decisions, where the others list the alternatives.
             cluster: the group, such as the person, within which decisions may be alike. By default the episode.
+            goal: the state that the episode is bound for. It ends on first reaching it, and must reach it.
+            context: which of a dict of models the episode is in.
             ignore: columns that mean nothing here, whatever their names.
             check_labels: refuse two words that differ only in letter case or spacing.
             form: `encoding`, `separator`, `decimal` and `sheet`, where they are not to be detected.
         """
         named = {"state": state or "state", "action": action or "action", "episode": episode, "next_state": next_state}
         named |= {"ended": ended, "step": step, "weight": weight, "chosen": chosen, "reward": reward}
+        named |= {"goal": goal, "context": context}
         header = [*as_list(named["state"]), *as_list(named["action"])]
         labelled = ["episode", "next_state", "ended", "terminated", "step", *as_list(episode), *as_list(next_state)]
-        labelled += as_list(cluster)
+        labelled += [*as_list(cluster), *as_list(goal or "goal"), context or "context"]
         read = Table.of(table, header, labelled, form)
-        roles = read.roles(named, logs.USUAL, ignore)
+        roles = read.roles(named, logs.USUAL | {"goal": ["goal"], "context": ["context"]}, ignore)
+        if (
+            not context
+            and "context" in roles
+            and read.cells(roles["context"][0], blank_ok=True).codes.min(initial=0) < 0
+        ):
+            del roles["context"]  # it matters only beside a dict of models, which then asks for it
         if cluster:  # its column may have another role too
             roles["cluster"] = [read.need(name) for name in as_list(cluster)]
         return cls.of_columns(read, roles, check_steps, check_labels)
@@ -132,6 +156,10 @@ class Demonstrations:
         )
         if "cluster" in roles:
             demos = replace(demos, cluster=log.table.encode(roles["cluster"], check=check_labels)[0][0])
+        if "context" in roles:
+            (context,), contexts = log.table.encode(roles["context"])
+            demos = replace(demos, context=context, contexts=contexts)
+        demos = replace(demos, goal=log.goal)
         demos = (demos if log.order is None else demos._take(log.order))._linked()
         if demos.weight is None or demos.weight.all():
             return demos
@@ -141,11 +169,15 @@ class Demonstrations:
         """Fill in next states from the following rows."""
         inside, next_code = self.episode[1:] == self.episode[:-1], self.next_code[:-1]
         self.refuse(inside & (next_code == ENDED), "the episode ends here, yet more of its rows follow")
+        if self.goal is not None:
+            self.refuse(
+                inside & (np.diff(self.goal) != 0), f"the goal changes after this row, within an episode{_NO_GOAL}"
+            )
         np.copyto(next_code, self.state_code[1:], where=inside & (next_code == CUT_OFF))
         return self
 
     def _take(self, rows: HostArray) -> Self:
-        names = ("state_code", "action_code", "next_code", "episode", "rows", "weight", "cluster")
+        names = ("state_code", "action_code", "next_code", "episode", "rows", "weight", "cluster", "goal", "context")
         taken = {name: values[rows] for name in names if (values := getattr(self, name)) is not None}
         return replace(self, **taken, rewards=None if self.rewards is None else self.rewards.take(rows))
 
@@ -154,10 +186,13 @@ class Demonstrations:
         faulty = faulty if always or self.weight is None else faulty & (self.weight > 0)
         if faulty.any():
             at = int(faulty.argmax())
-            state, action = self.states[self.state_code[at]], self.actions[self.action_code[at]]
-            following = self.states[max(self.next_code[at], 0)]
-            cause = cause.format(state=repr(state.item()), action=repr(action.item()), next=repr(following.item()))
-            raise InputError(f"row {self.rows[at]}: {cause}")
+            named = {"state": self.states[self.state_code[at]], "action": self.actions[self.action_code[at]]}
+            named["next"] = self.states[max(self.next_code[at], 0)]
+            named |= {} if self.goal is None else {"goal": self.states[self.goal[at]]}
+            named |= {} if self.contexts is None else {"context": self.contexts[self.context[at]]}
+            raise InputError(
+                f"row {self.rows[at]}: " + cause.format(**{key: repr(x.item()) for key, x in named.items()})
+            )
 
     def __len__(self) -> int:
         return len(self.state_code)
@@ -224,14 +259,22 @@ class Demonstrations:
         return replace(part, episode=episode, episodes=None if self.episodes is None else self.episodes[kept])
 
     def followed_by(self, other: Self) -> Self:
-        """The decisions of two logs that have the same labels."""
-        parts = {
-            name: [getattr(self, name), getattr(other, name)] for name in ("state_code", "action_code", "next_code")
-        }
-        parts["episode"] = [self.episode, other.episode + self.n_episodes]
+        """The decisions of two logs, on their joint labels."""
+        require((self.goal is None) == (other.goal is None), "give goals in both logs, or in neither")
+        states, actions = (
+            labels.joint([getattr(self, axis), getattr(other, axis)])[0] for axis in ("states", "actions")
+        )
+        self, other = self.relabelled(states, actions), other.relabelled(states, actions)
+        names = ("state_code", "action_code", "next_code", *["goal"] * (self.goal is not None))
+        parts = {name: [getattr(self, name), getattr(other, name)] for name in names}
+        parts["episode"], contexts = [self.episode, other.episode + self.n_episodes], None
+        if self.contexts is not None and other.contexts is not None:
+            contexts, places = labels.joint([self.contexts, other.contexts])
+            parts["context"] = [places[0][self.context], places[1][other.context]]
         if self.weight is not None or other.weight is not None:
             parts["weight"] = [self.weights, other.weights]
-        joined: dict[str, Any] = {name: np.concatenate(pair) for name, pair in parts.items()}
+        joined: dict[str, Any] = {"context": None, "contexts": contexts}
+        joined |= {name: np.concatenate(pair) for name, pair in parts.items()}
         return replace(self, **joined, rows=self.rows.append(other.rows), rewards=None, episodes=None, cluster=None)
 
     def to_table(self) -> pd.DataFrame:
@@ -242,6 +285,8 @@ class Demonstrations:
             next_state=following.where(self.next_code >= 0), ended=self.next_code == ENDED
         )
         table = table if self.rewards is None else table.assign(reward=self.rewards.frame.iloc[:, 0].array)
+        table = table if self.goal is None else table.assign(goal=self.states[self.goal])
+        table = table if self.contexts is None else table.assign(context=self.contexts[self.context])
         table = table if self.cluster is None else table.assign(cluster=self.cluster)
         return table if self.weight is None else table.assign(weight=self.weight)
 
@@ -255,7 +300,10 @@ class Demonstrations:
         self.refuse(
             (following < 0) & (self.next_code >= 0), f"next state {{next}} {_outside('states', self.states, states)}"
         )
-        return replace(self, state_code=state, action_code=action, next_code=following, states=states, actions=actions)
+        if (goal := None if self.goal is None else places[self.goal]) is not None:
+            self.refuse(goal < 0, f"goal {{goal}} {_outside('states', self.states, states)}{_NO_GOAL}")
+        codes = {"state_code": state, "action_code": action, "next_code": following, "goal": goal}
+        return replace(self, **codes, states=states, actions=actions)  # type: ignore[arg-type]
 
     def on(self, mdp: MDP) -> Self:
         """These decisions in the model's numbering. Refuses any that the model rules out."""
@@ -293,7 +341,7 @@ def _columns(name: str, values: Any) -> pd.DataFrame:
     """One column, or one for each part of a state or an action, all called `name`."""
     if isinstance(values, list | tuple) and any(isinstance(value, tuple) for value in values[:1]):
         values = pd.Series(values)
-    several = np.ndim(values) == 2 and name in ("state", "action", "episode", "next_state")
+    several = np.ndim(values) == 2 and name in ("state", "action", "episode", "next_state", "goal")
     require(np.ndim(values) == 1 or several, f"{name} must be one-dimensional, with one entry per decision")
     frame = pd.DataFrame(values) if several else pd.Series(values).to_frame()
     return frame.set_axis([name] * frame.shape[1], axis=1)

@@ -46,7 +46,7 @@ def read_features(
     roles = table.roles({"state": state or "state", "action": action}, {"action": ["action"]}, ignore)
     require(len(table), "the feature table has no rows")
     chosen = [table.need(name) for name in as_list(columns)]
-    chosen = chosen or [at for at in table.unclaimed(roles) if _is_feature(table, at)]
+    chosen = chosen or [at for at in table.unclaimed(roles) if is_feature(table, at)]
     require(chosen, "the feature table has no columns of numbers besides its keys")
     names = [table.name(at) for at in chosen]
     require(len(set(names)) == len(names), "the feature table has two columns of one name")
@@ -67,7 +67,7 @@ def read_features(
     return features
 
 
-def _is_feature(table: Table, at: int) -> bool:
+def is_feature(table: Table, at: int) -> bool:
     name, (codes, values) = table.name(at), table.cells(at, blank_ok=True)
     if _NAMELESS.fullmatch(name_key(name)):
         counting = at == 0 and len(values) == len(table) and label.plain(values).dtype.kind != "f"

@@ -117,6 +117,13 @@ def union(parts: list[Labels]) -> tuple[Labels, list[NDArray[np.int32]]]:
     return labels, np.split(inverse.astype(np.int32), np.cumsum([len(part) for part in parts])[:-1])
 
 
+def joint(parts: list[Labels]) -> tuple[Labels, list[Any]]:
+    """As `union`, but in the lists' own order where they agree."""
+    if all(np.array_equal(part, parts[0]) for part in parts[1:]):
+        return parts[0], [np.arange(len(parts[0]))] * len(parts)
+    return union(parts)
+
+
 def locate(labels: Labels, among: Labels) -> NDArray[np.int32]:
     """Each label's position in `among`, or -1."""
     if np.array_equal(labels, among):

@@ -46,16 +46,21 @@ class Decisions(NamedTuple):
     states: Labels
     actions: Labels
     episodes: Labels | None
+    goal: Codes | None
 
 
 def decisions(table: Table, roles: Mapping[str, list[int]], check_labels: bool) -> Decisions:
     if "chosen" in roles:
         table = table.take(table.flags(roles["chosen"][0]))
     require(len(table), "there are no demonstrations: at least one decision is needed")
-    places = [roles[role] for role in ("state", "next_state") if role in roles]
-    (state, *given_next), states = table.encode(*places, blank_ok=1, check=check_labels)
+    places = {role: roles[role] for role in ("state", "next_state", "goal") if role in roles}
+    codes, states = table.encode(*places.values(), blank_ok=1 if "next_state" in roles else -1, check=check_labels)
+    state, given_next, goal = (
+        dict(zip(places, codes, strict=True)).get(role) for role in ("state", "next_state", "goal")
+    )
+    assert state is not None
     (action,), actions = table.encode(roles["action"], check=check_labels)
-    following = given_next[0].copy() if given_next else np.full(len(table), CUT_OFF, state.dtype)
+    following = np.full(len(table), CUT_OFF, state.dtype) if given_next is None else given_next.copy()
     if "ended" in roles:
         following[table.flags(roles["ended"][0])] = ENDED
     names: Any
@@ -67,7 +72,7 @@ def decisions(table: Table, roles: Mapping[str, list[int]], check_labels: bool) 
     else:
         episode, order, names = np.arange(len(table), dtype=np.int32), None, None
     weight = _weights(table, roles, [state, action, following])
-    return Decisions(table, state, action, following, episode, weight, order, states, actions, names)
+    return Decisions(table, state, action, following, episode, weight, order, states, actions, names, goal)
 
 
 def _check_numbering(table: Table, episode: Codes, names: Labels) -> None:

@@ -25,7 +25,8 @@ class MDP:
     of one that depends on the next state. `final_value[S]` is what stopping is worth, in a terminal state or at the
     horizon. `features` is `[S, F]` or `[S, A, F]`. Each may be a Series, DataFrame or DataArray, which is matched by
     label. `states`, `actions` and `feature_names` are labels, which come back in results. `grid` is the (rows,
-    columns) on which plots lay the states out. Drivers that take dynamics take an MDP too; those that fit never
+    columns) on which plots lay the states out, and `coordinates[S, 2]` where maps put them.
+    Drivers that take dynamics take an MDP too; those that fit never
     read its reward or final values.
     """
 
@@ -40,6 +41,7 @@ class MDP:
     grid: tuple[int, int] | None = None
     final_value: ByState = None
     reward_order: str | None = None
+    coordinates: Any = None
 
     def __post_init__(self) -> None:
         dynamics = self.dynamics
@@ -67,6 +69,11 @@ class MDP:
         if self.features is not None:
             checked["features"], names = arranged_features(matcher, self.features, self.feature_names)
             checked["feature_names"] = _labels("feature_names", names, checked["features"].shape[-1])
+        if self.coordinates is not None:
+            checked["coordinates"] = matcher.arrange("coordinates", self.coordinates, ("state", "axis")).alone(
+                "coordinates"
+            )
+            require(checked["coordinates"].shape == (len(states), 2), f"coordinates must have shape [{len(states)}, 2]")
         checked |= {"states": matcher.labels["state"], "actions": matcher.labels["action"]}
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -139,6 +146,8 @@ def _reordered(mdp: MDP, number: int, shared: dict[str, Labels]) -> MDP:
         for name in ("reward", "start", "final_value")
         if (x := getattr(mdp, name)) is not None
     }
+    if mdp.coordinates is not None:
+        moved["coordinates"] = mdp.coordinates[states]
     if mdp.features is not None:
         features = table(np.moveaxis(mdp.features, -1, 0)[places["feature_names"]], mdp.features.ndim == 3)
         moved["features"] = np.moveaxis(features, 0, -1)

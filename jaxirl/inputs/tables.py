@@ -155,7 +155,7 @@ class Table:
 
         The role numbered `blank_ok` may have empty cells, which get -1. `check` refuses labels that look mistyped.
         """
-        require(len(set(map(len, roles))) == 1, "a state and a next state must be made of as many columns")
+        require(len(set(map(len, roles))) == 1, "a state, a next state and a goal must be made of as many columns")
         parts = [self._encode_part(columns, blank_ok, check) for columns in zip(*roles, strict=True)]
         if len(parts) == 1:
             return parts[0]
