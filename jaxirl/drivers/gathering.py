@@ -67,6 +67,9 @@ def with_logs(
         for key, log in {id(log): log for log in logs}.items()
     }
     logs, features = [read[id(log)] for log in logs], as_labelled(features)
+    require(
+        all(getattr(log, "goal", None) is None for log in logs), "a log with goals is fitted on its own, not in a list"
+    )
     if all(model is None for model in models):
         require(not any(isinstance(log, Occupancy) for log in logs), "an occupancy measure needs a model")
         return _estimated(logs, features, myopic)
@@ -83,7 +86,7 @@ def with_logs(
 def _estimated(logs: Sequence[Demonstrations], features: ByFeature, myopic: bool) -> list[tuple[MDP, Demonstrations]]:
     for log in logs:
         require_discrete(log)
-    states, actions = (_joint([getattr(log, axis) for log in logs]) for axis in ("states", "actions"))
+    states, actions = (labels.joint([getattr(log, axis) for log in logs])[0] for axis in ("states", "actions"))
     allowed = None
     if isinstance(features, xr.DataArray) and "state" in features.indexes:
         own = labels.as_labels(features.indexes["state"])
@@ -92,7 +95,7 @@ def _estimated(logs: Sequence[Demonstrations], features: ByFeature, myopic: bool
         if "action" in features.indexes:  # it then says which actions there are, and where
             listed: Any = features.isel(state=places).transpose("state", "action", ...).notnull().values
             listed, offered = listed.reshape(*listed.shape[:2], -1).any(-1), features.indexes["action"]
-            actions = _joint([actions, labels.as_labels(offered)[listed.any(0)]])
+            actions = labels.joint([actions, labels.as_labels(offered)[listed.any(0)]])[0]
             allowed = np.pad(listed, ((0, 0), (0, 1)))[:, labels.locate(actions, labels.as_labels(offered))]
     pairs = []
     for log in (log.relabelled(states, actions) for log in logs):
@@ -104,7 +107,3 @@ def _estimated(logs: Sequence[Demonstrations], features: ByFeature, myopic: bool
         mdp = MDP(estimate_dynamics(log, allowed)[0], states=states, actions=actions)
         pairs.append((mdp if features is None else with_feature_table(mdp, features, own_states=False), log))
     return pairs
-
-
-def _joint(parts: list[labels.Labels]) -> labels.Labels:
-    return parts[0] if all(np.array_equal(part, parts[0]) for part in parts[1:]) else labels.union(parts)[0]

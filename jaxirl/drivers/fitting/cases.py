@@ -138,11 +138,11 @@ def kernel_features(mdp: MDP, method: Method) -> Floats | None:
     if mdp.features is None or not method.uses_features or (method.linear and is_one_hot(mdp)):
         return None
     if method.linear and mdp.dynamics.ended is not None:
-        _refuse_terminal_features(mdp)
+        refuse_terminal_features(mdp)
     return np.ascontiguousarray(mdp.features.T)
 
 
-def _refuse_terminal_features(mdp: MDP) -> None:
+def refuse_terminal_features(mdp: MDP) -> None:
     """Nothing is earned in a terminal state, so the weight of a feature found only there would be 0 by default."""
     present = (mdp.features != 0).reshape(len(mdp.features), -1, len(mdp.feature_names)).any(1)
     terminal = mdp.dynamics.terminal

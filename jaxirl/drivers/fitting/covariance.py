@@ -78,7 +78,7 @@ def _diagonal(matrices: Any) -> Any:
     return np.einsum("...ii->...i", matrices)
 
 
-def _with_ridge(precision: Floats, share: float) -> tuple[Floats, Floats]:
+def with_ridge(precision: Floats, share: float) -> tuple[Floats, Floats]:
     """A diagonal just above rounding holds still what neither the data nor the prior identify."""
     diagonal = _diagonal(precision)
     ridge = share * (diagonal + diagonal.mean(-1, keepdims=True)) + 1e-30
@@ -104,10 +104,10 @@ def errors(sample: Sample, kind: str, parts: Outputs) -> Outputs:
     noise = sample.clustered(logged + moved) if counted else fisher + model_noise
 
     free = np.s_[:, : (size := scores.shape[1] - ("_learned_discount" not in parts)), :size]
-    precision, ridge = _with_ridge(((fisher if kind == "information" else products) + prior)[free], share)
+    precision, ridge = with_ridge(((fisher if kind == "information" else products) + prior)[free], share)
     root = np.linalg.cholesky(precision)
     plain = np.linalg.inv(root).mT  # its outer product is the covariance if the model is right
-    bread = np.linalg.solve(_with_ridge((fisher + prior)[free], share)[0], root).mT
+    bread = np.linalg.solve(with_ridge((fisher + prior)[free], share)[0], root).mT
     spread = np.eye(size) + bread @ model_noise[free] @ bread.mT  # in the coordinates of `plain`
     if kind == "clustered":
         spread = bread @ (noise + prior)[free] @ bread.mT
@@ -123,8 +123,8 @@ def errors(sample: Sample, kind: str, parts: Outputs) -> Outputs:
         "weights_se/feature": error[:, :n] / units,
         "covariance/feature/feature_2": covariance[:, :n, :n] / units[:, None] / units[..., None],
         "prior_share/feature": (variance * parts["_prior_precision"][:, :size])[:, :n],
-        "design_effect/feature": _design_effects((noise + prior)[free], (fisher + prior)[free], share)[:, :n],
-        "discount_design_effect": _design_effects(noise + prior, fisher + prior, share)[:, -1],
+        "design_effect/feature": design_effects((noise + prior)[free], (fisher + prior)[free], share)[:, :n],
+        "discount_design_effect": design_effects(noise + prior, fisher + prior, share)[:, -1],
         "clusters": np.full(len(policy), sample.clusters if counted else np.inf),
         "information_gain/state": np.log1p(gain) / 2,
         "_fisher": fisher[:, :n, :n],
@@ -135,9 +135,28 @@ def errors(sample: Sample, kind: str, parts: Outputs) -> Outputs:
     return {name: np.where(failed.reshape(-1, *[1] * (x.ndim - 1)), np.nan, x) for name, x in results.items()}
 
 
-def _design_effects(noise: Floats, information: Floats, share: float) -> Floats:
+def design_effects(noise: Floats, information: Floats, share: float) -> Floats:
     """The factor by which clusters and an estimated model inflate the likelihood ratio of each parameter."""
-    information, ridge = _with_ridge(information, share)
+    information, ridge = with_ridge(information, share)
     bread: Floats = np.linalg.inv(information).astype(float)
     ratio = _diagonal(bread @ noise @ bread) / _diagonal(bread)
     return np.where(ridge * _diagonal(bread) < 1e-4, np.maximum(ratio, 1), 1)
+
+
+def unidentified(fisher: Floats, units: Floats) -> Floats:
+    """A basis of the changes to the weights that leave the logged states' policy as it is.
+
+    Each row has a 1 at a weight where the others have 0, which makes it readable.
+    """
+    from scipy.linalg import qr
+
+    if not np.isfinite(fisher).all():
+        return np.zeros((0, len(units)))
+    sizes, directions = np.linalg.eigh(fisher.astype(float))
+    floor = min(1e4 * np.finfo(fisher.dtype).eps, 1e-5) * max(sizes[-1], 1.0)
+    flat = directions[:, sizes <= floor].T
+    if not len(flat):
+        return flat
+    pivots = np.sort(qr(flat, mode="r", pivoting=True)[1][: len(flat)])
+    basis = np.linalg.solve(flat[:, pivots], flat)
+    return np.where(np.abs(basis) < 1e-6, 0, basis) / units * units[pivots, None]

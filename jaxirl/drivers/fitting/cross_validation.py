@@ -1,6 +1,7 @@
 """`cross_validate`: choose the discount or horizon, and the prior, on held-out episodes."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -15,13 +16,15 @@ from jaxirl.drivers.fitting.held_out import LIKELIHOOD, HeldOut, paired_error
 from jaxirl.drivers.fitting.intervals import Winner
 from jaxirl.drivers.fitting.splitting import Split
 from jaxirl.drivers.gathering import as_demonstrations
+from jaxirl.drivers.pooling import fitting as pooled
+from jaxirl.drivers.pooling.pool import Pool, is_pooled, models_of
 from jaxirl.errors import InputError, require, require_count
 from jaxirl.files.results import to_json
 from jaxirl.inputs.tables import Names
 from jaxirl.irl.method import Method
 from jaxirl.irl.priors import FEW_WEIGHTS
 from jaxirl.numerics.status import Status
-from jaxirl.planning.timescale import DISCOUNTED
+from jaxirl.planning.timescale import DISCOUNTED, Timescale
 from jaxirl.runtime.options import Options, Runtime
 from jaxirl.shapes import ByFeature, Numbers
 
@@ -35,6 +38,7 @@ def cross_validate(
     discount: Numbers = None,
     horizon: Numbers = None,
     prior: Any = cases.OWN,
+    timescales: Sequence[Timescale] | None = None,
     folds: int | None = None,
     held_out: Any = None,
     cluster: Names = None,
@@ -52,6 +56,8 @@ def cross_validate(
     matched for a greedy method), `best_discount` or `best_horizon`, the `plausible` set, and 95% intervals.
 
     Args:
+        timescales: for goals and contexts, candidates of different kinds, in place of `discount` and `horizon`. With
+            goals the only default is discount 1.
         folds: 5, or the number of episodes if that is smaller.
         held_out: a second log to score on, in place of folds. The final fit does not see it.
         intervals: by default, those that need no sampling. True samples the posterior where the prior matters.
@@ -62,6 +68,18 @@ def cross_validate(
     require(held_out is None or folds is None, "give folds or a held-out log, not both")
     require_count("bootstrap", bootstrap, 0)
     logs = [as_demonstrations(log, cluster) for log in ([demos] if held_out is None else [demos, held_out])]
+    if is_pooled(dynamics, logs[0]):
+        require(not bootstrap, "goals and contexts have no bootstrap; their intervals are clustered by episode")
+        if logs[0].goal is None and discount is None and horizon is None and timescales is None:
+            discount = cases.DISCOUNTS
+        mdps = models_of(dynamics, features, logs[0])
+        batch, whole = pooled.candidates(Pool(mdps, logs[0], runtime), chosen, discount, horizon, prior, timescales)
+        if held_out is None:
+            return pooled.cross_validate(batch, whole, Split.of(logs[0], folds, seed), whole)
+        pool = Pool(mdps, logs[0].followed_by(logs[1]), runtime)
+        split = Split.dealt(logs[1], seed).after_training(logs[0].n_episodes)
+        return pooled.cross_validate(batch, [replace(each, pool=pool) for each in whole], split, whole)
+    require(timescales is None, "timescales are for goals and contexts; give discount or horizon")
     case, *tested = Case.listed([dynamics] * len(logs), logs, chosen, features, discount)
     searching = discount is None and horizon is None and DISCOUNTED in chosen.timescales
     if discount is None and horizon is None:

@@ -81,7 +81,16 @@ def drawn_models(mdp: MDP, log: Demonstrations, count: int, seed: int) -> list[M
     _, first, step = np.unique(log.pair * (len(log.states) + 2) + log.next_code, return_index=True, return_inverse=True)
     totals = log.total(step, len(first))
     codes = {name: getattr(log, name)[first] for name in ("state_code", "action_code", "next_code", "rows")}
-    steps = replace(log, **codes, episode=np.arange(len(first)), weight=None, rewards=None, cluster=None)
+    steps = replace(
+        log,
+        **codes,
+        episode=np.arange(len(first)),
+        weight=None,
+        rewards=None,
+        cluster=None,
+        context=None,
+        contexts=None,
+    )
     copies = np.random.default_rng([seed, 1]).gamma(totals, size=(count, len(totals)))
     labels = {"states": mdp.states, "actions": mdp.actions}
     return [MDP(dynamics, **labels) for dynamics in estimate_dynamics(steps, mdp.dynamics.allowed, copies)]

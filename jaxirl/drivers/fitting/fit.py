@@ -15,6 +15,8 @@ from jaxirl.drivers.fitting import cases, covariance, profile, reuse
 from jaxirl.drivers.fitting.cases import Case, FitKernel, Settings
 from jaxirl.drivers.fitting.covariance import Sample
 from jaxirl.drivers.gathering import as_demonstrations
+from jaxirl.drivers.pooling import fitting as pooled
+from jaxirl.drivers.pooling.pool import Pool, is_pooled, models_of
 from jaxirl.errors import finite_array, require, require_choice
 from jaxirl.files.agents import Agent
 from jaxirl.identity import description
@@ -22,14 +24,14 @@ from jaxirl.inputs import labels
 from jaxirl.inputs.arrays import Arranged
 from jaxirl.inputs.estimation import seen_pairs
 from jaxirl.inputs.occupancy import Occupancy
-from jaxirl.inputs.tables import Names
+from jaxirl.inputs.tables import Names, is_table
 from jaxirl.irl.method import Method
 from jaxirl.irl.outputs import by_name, extra_outputs
 from jaxirl.planning.timescale import LOOKAHEAD
 from jaxirl.runtime.jobs import Indices, Keep, Outputs, joined
 from jaxirl.runtime.options import Options, Runtime
 from jaxirl.runtime.running import run
-from jaxirl.shapes import ByFeature, Cell, Floats, Numbers
+from jaxirl.shapes import ByFeature, Cell, Numbers
 
 # Standard errors need a matrix with a row and a column for each weight.
 MAX_ERROR_WEIGHTS = 1_024
@@ -54,7 +56,8 @@ def fit(
     """Learn a reward and a policy from demonstrations.
 
     Args:
-        dynamics: `Dynamics`, an `MDP`, a model file, or None to count transitions from the log.
+        dynamics: `Dynamics`, an `MDP`, a model file, or None to count transitions from the log. A dict of them, by
+            the log's contexts, shares one set of weights. So do a log's goals, and their discount is by default 1.
         demos: `Demonstrations`, a DataFrame, a log file or an `Occupancy`. A list of them, or of dynamics,
             becomes the `environment` dimension, and is matched by label.
         method: `MaxEnt()` by default.
@@ -74,6 +77,22 @@ def fit(
     [-1.0, 1.0]
     """
     chosen, batch = cases.as_method(method), Batch()
+    if is_table(demos):
+        demos, cluster = as_demonstrations(demos, cluster), None
+    if is_pooled(dynamics, demos):
+        demos = as_demonstrations(demos, cluster)
+        require(
+            demos.goal is not None or discount is not None or horizon is not None, "give a discount, a horizon, or both"
+        )
+        pool = Pool(models_of(dynamics, features, demos), demos, Runtime.of(options))
+        start = None if initial is None else _initial(Batch(), pool.names, len(pool.names), initial)
+        require(start is None or not start.dims, "goals and contexts take one set of initial weights")
+        return pooled.fit(
+            pool,
+            *pooled.candidates(pool, chosen, discount, horizon, prior),
+            None if start is None else start.values,
+            standard_errors,
+        )
     inputs = [dynamics, demos]
     for item in inputs:
         if isinstance(item, list | tuple):
@@ -84,7 +103,9 @@ def fit(
     listed = Case.listed(models, logs, chosen, features, discount)
     settings = cases.candidates(batch, chosen, discount, horizon, prior)
     if initial is not None:
-        settings["initial"] = _initial(batch, listed[0], initial)
+        require(chosen.uses_features, f"{chosen.name} has no weights to start from")
+        names = _weight_names(listed[0]) if chosen.linear else None
+        settings["initial"] = _initial(batch, names, listed[0].n_weights, initial)
     return fit_cases(listed, batch, settings, Runtime.of(options), standard_errors)
 
 
@@ -92,22 +113,21 @@ def _weight_names(case: Case) -> Any:
     return case.mdp.states if case.mdp.features is None else case.mdp.feature_names
 
 
-def _initial(batch: Batch, case: Case, initial: Any) -> Batched:
-    require(case.method.uses_features, f"{case.method.name} has no weights to start from")
+def _initial(batch: Batch, names: Any, count: int, initial: Any) -> Batched:
     initial = initial["weights"] if isinstance(initial, xr.Dataset) else initial
     if isinstance(initial, dict | pd.Series):
         initial = pd.Series(initial).rename_axis("feature").to_xarray()
     axes = {}
     if isinstance(initial, xr.DataArray):
         require("feature" in initial.dims, "initial needs a dimension called feature")
-        if case.method.linear and "feature" in initial.indexes:
-            places = labels.locate(_weight_names(case), labels.as_labels(initial.indexes["feature"]))
-            require(places.min() >= 0, f"initial has no weight for {_weight_names(case)[places.argmin()].item()!r}")
+        if names is not None and "feature" in initial.indexes:
+            places = labels.locate(names, labels.as_labels(initial.indexes["feature"]))
+            require(places.min() >= 0, f"initial has no weight for {names[places.argmin()].item()!r}")
             initial = initial.isel(feature=places)
         initial = initial.transpose(..., "feature")
         axes = {str(dim): initial.indexes.get(dim) for dim in initial.dims[:-1]}
     batched = batch.add(Arranged(finite_array("initial", initial), axes))
-    require(batched.cell_shape == (case.n_weights,), f"initial must hold {case.n_weights} weights")
+    require(batched.cell_shape == (count,), f"initial must hold {count} weights")
     return batched
 
 
@@ -186,7 +206,7 @@ def fit_cases(
         for side, sign in (("low", -1), ("high", 1)):
             variables[f"discount_{side}"] = (variables["learned_discount"] + sign * reach).clip(0, 1)
     if "_fisher" in hidden:
-        directions = unidentified(hidden["_fisher"][0], hidden["_units"][0])
+        directions = covariance.unidentified(hidden["_fisher"][0], hidden["_units"][0])
         variables["unidentified"] = xr.Variable(("direction", "feature"), directions)
     if len(listed) == 1 and not isinstance(first.demos, Occupancy):
         variables["decisions"] = xr.Variable("state", first.demos.total(first.demos.state_code, mdp.dynamics.n_states))
@@ -276,22 +296,3 @@ class _Uncertainty(FitKernel):
     def __call__(self, shared: Any, cell: Cell) -> Outputs:
         method, problem = self.method.value, replace(self.problem(shared, cell), estimated=self.estimated)
         return extra_outputs(method, problem, method.uncertainty(problem, cell["extras"]))
-
-
-def unidentified(fisher: Floats, units: Floats) -> Floats:
-    """A basis of the changes to the weights that leave the logged states' policy as it is.
-
-    Each row has a 1 at a weight where the others have 0, which makes it readable.
-    """
-    from scipy.linalg import qr
-
-    if not np.isfinite(fisher).all():
-        return np.zeros((0, len(units)))
-    sizes, directions = np.linalg.eigh(fisher.astype(float))
-    floor = min(1e4 * np.finfo(fisher.dtype).eps, 1e-5) * max(sizes[-1], 1.0)
-    flat = directions[:, sizes <= floor].T
-    if not len(flat):
-        return flat
-    pivots = np.sort(qr(flat, mode="r", pivoting=True)[1][: len(flat)])
-    basis = np.linalg.solve(flat[:, pivots], flat)
-    return np.where(np.abs(basis) < 1e-6, 0, basis) / units * units[pivots, None]

@@ -1,4 +1,4 @@
-"""Use a fit, fresh or loaded: score a new log, or lay its reward out on another MDP."""
+"""Use a fit, fresh or loaded: lay its reward out on another MDP."""
 
 import json
 import zlib
@@ -7,58 +7,23 @@ from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
-from scipy import sparse
 
-from jaxirl.drivers.gathering import as_demonstrations
 from jaxirl.drivers.planning.solvers import solve
 from jaxirl.errors import InputError, require
 from jaxirl.files.agents import Agent
 from jaxirl.inputs import labels
 from jaxirl.inputs.mdp import MDP
-from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, LOOKAHEAD
+from jaxirl.planning.timescale import DISCOUNTED, LOOKAHEAD
 from jaxirl.runtime.options import Options
 from jaxirl.shapes import Floats
 
 _PAIR = ("state", "action")
 
 
-def score(fit: xr.Dataset, demos: Any, by: str | None = None) -> xr.Dataset:
-    """A log's `log_likelihood` under a fit's policy, the `accuracy` of its likeliest actions, and its `decisions`.
-
-    `by="episode"` or `"decision"` gives them for each, under the log's names for its episodes or rows.
-    """
-    agent, policy = Agent.of(fit), fit["policy"]
-    require(by in (None, "episode", "decision"), f"by must be 'episode', 'decision' or None, not {by!r}")
-    log = as_demonstrations(demos).relabelled(policy["state"].values, policy["action"].values)
-    by_step = agent.timescale == DEADLINE and "step" in policy.dims
-    policy = policy.transpose(..., *["step"] * by_step, "action", "state")
-    batch, places = policy.isel(step=0, action=0, state=0, drop=True, missing_dims="ignore"), log.pair
-    if by_step:
-        longest, covered = log.lengths.max(), policy.sizes["step"]
-        require(longest <= covered, f"an episode has {longest} decisions, and the policy covers {covered}")
-        places = places + log.step * len(log.states) * len(log.actions)
-    group = {None: np.zeros(len(log), np.int32), "episode": log.episode, "decision": np.arange(len(log))}[by]
-    counts = sparse.csr_array((log.weights, (group, places)), (group[-1] + 1, policy.size // batch.size))
-    counts.eliminate_zeros()
-    likeliest, decisions = policy.values == policy.values.max(-2, keepdims=True), counts.sum(1)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        tables = np.log(policy.values), likeliest / likeliest.sum(-2, keepdims=True)
-        likelihood, matched = (
-            (counts @ table.reshape(batch.size, -1).T).T.reshape(*batch.shape, -1) for table in tables
-        )
-        dims, accuracy = (*batch.dims, by or "all"), matched / decisions
-    decisions = decisions.astype(int) if log.weight is None else decisions
-    variables = {"log_likelihood": (dims, likelihood), "accuracy": (dims, accuracy), "decisions": (dims[-1], decisions)}
-    result = xr.Dataset(variables, batch.coords)
-    if by == "decision":
-        result = result.assign_coords(decision=log.rows.to_numpy())
-        return result.sortby("decision") if log.rows.is_unique else result
-    names = np.arange(log.n_episodes) if log.episodes is None else log.episodes
-    return result.assign_coords(episode=names) if by else result.squeeze("all")
-
-
 def require_transferable(fit: xr.Dataset) -> None:
     agent, method = Agent.of(fit), json.loads(fit.attrs["settings"])["method"]
+    bound = json.loads(fit.attrs["settings"]).get("goals")
+    require(not bound, "this fit's agents have goals; use routes or flows, which take closed places or another model")
     require("reward" in fit, f"{method} learns no reward, so it has nothing to transfer")
     require(
         agent.temperature is not None,

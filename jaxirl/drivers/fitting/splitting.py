@@ -118,6 +118,7 @@ def _digests(demos: Demonstrations, starts: Codes, counted: bool) -> NDArray[np.
         rounded(by_pair).ravel(),
     )
     position = [demos.step] if counted else [demos.step, rounded(demos.weights)]
-    content = np.add.reduceat(_mixed(demos.pair, demos.next_code + 2, *position), starts)
+    setting = [codes for codes in (demos.goal, demos.context) if codes is not None]
+    content = np.add.reduceat(_mixed(demos.pair, demos.next_code + 2, *position, *setting), starts)
     outline = np.add.reduceat(_mixed(shape[demos.pair], by_state[demos.next_code], *position), starts)
     return np.stack([content, outline])

@@ -1,0 +1,1 @@
+"""One set of weights for many goals and contexts, and what it predicts."""
