@@ -15,10 +15,11 @@ if TYPE_CHECKING:
     from jaxirl.drivers.fitting.counterfactual import counterfactual
     from jaxirl.drivers.fitting.cross_validation import cross_validate
     from jaxirl.drivers.fitting.fit import fit
-    from jaxirl.drivers.fitting.reuse import score
     from jaxirl.drivers.fitting.summary import likelihood_ratio, summary
     from jaxirl.drivers.fusing import fuse
     from jaxirl.drivers.planning.solvers import evaluate, occupancy, solve
+    from jaxirl.drivers.pooling.prediction import flows, routes
+    from jaxirl.drivers.scoring import score
     from jaxirl.drivers.sweeping.measures import Outcome
     from jaxirl.drivers.sweeping.sweep import sweep, sweep_cell
     from jaxirl.drivers.transferring import transfer
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from jaxirl.files.results import load, save
     from jaxirl.inputs.demonstrations import Demonstrations
     from jaxirl.inputs.mdp import MDP
+    from jaxirl.inputs.networks import read_network, read_trips
     from jaxirl.inputs.occupancy import Occupancy
     from jaxirl.irl.cloning import Cloning
     from jaxirl.irl.lp import LP
@@ -67,6 +69,7 @@ _HOMES = {
     "evaluate": "drivers.planning.solvers",
     "explore": "drivers.exploring.explore",
     "fit": "drivers.fitting.fit",
+    "flows": "drivers.pooling.prediction",
     "fuse": "drivers.fusing",
     "likelihood_ratio": "drivers.fitting.summary",
     "load": "files.results",
@@ -75,7 +78,10 @@ _HOMES = {
     "read_log": "files.models",
     "read_model": "files.models",
     "save": "files.results",
-    "score": "drivers.fitting.reuse",
+    "read_network": "inputs.networks",
+    "read_trips": "inputs.networks",
+    "routes": "drivers.pooling.prediction",
+    "score": "drivers.scoring",
     "solve": "drivers.planning.solvers",
     "summary": "drivers.fitting.summary",
     "sweep": "drivers.sweeping.sweep",
@@ -83,11 +89,55 @@ _HOMES = {
     "transfer": "drivers.transferring",
 }
 __all__ = [
-    "LP", "MDP", "AceIRL", "Cloning", "Demonstrations", "Dynamics", "Explorer", "Fit", "InputError", "Knowledge",
-    "MaxEnt", "Method", "Occupancy", "Outcome", "Posterior", "Prior", "Problem", "RewardFunction", "Strategy",
-    "Timescale", "baseline", "counterfactual", "cross_validate", "distances", "envs", "evaluate", "explore", "fit",
-    "fuse", "kernels", "likelihood_ratio", "load", "occupancy", "plot", "read_features", "read_log", "read_model",
-    "save", "score", "solve", "summary", "sweep", "sweep_cell", "theory", "transfer",
+    "LP",
+    "MDP",
+    "AceIRL",
+    "Cloning",
+    "Demonstrations",
+    "Dynamics",
+    "Explorer",
+    "Fit",
+    "InputError",
+    "Knowledge",
+    "MaxEnt",
+    "Method",
+    "Occupancy",
+    "Outcome",
+    "Posterior",
+    "Prior",
+    "Problem",
+    "RewardFunction",
+    "Strategy",
+    "Timescale",
+    "baseline",
+    "counterfactual",
+    "cross_validate",
+    "distances",
+    "envs",
+    "evaluate",
+    "explore",
+    "fit",
+    "flows",
+    "fuse",
+    "kernels",
+    "likelihood_ratio",
+    "load",
+    "occupancy",
+    "plot",
+    "read_features",
+    "read_log",
+    "read_model",
+    "read_network",
+    "read_trips",
+    "routes",
+    "save",
+    "score",
+    "solve",
+    "summary",
+    "sweep",
+    "sweep_cell",
+    "theory",
+    "transfer",
 ]  # fmt: skip
 
 

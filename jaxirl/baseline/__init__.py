@@ -19,10 +19,11 @@ from jaxirl.baseline.planning import (
     value_loss,
     wrong_states,
 )
+from jaxirl.baseline.routes import recursive_logit
 from jaxirl.baseline.sampling import posterior
 
 __all__ = [
     "backward", "cross_validate", "error_bound", "evaluate", "explore", "greedy", "lp", "lp_paper", "maxent",
-    "maxent_paper", "modified_policy_iteration", "occupancy", "policy_iteration", "posterior", "soft_values",
-    "solve_ace", "value_iteration", "value_loss", "width", "wrong_states",
+    "maxent_paper", "modified_policy_iteration", "occupancy", "policy_iteration", "posterior", "recursive_logit",
+    "soft_values", "solve_ace", "value_iteration", "value_loss", "width", "wrong_states",
 ]  # fmt: skip

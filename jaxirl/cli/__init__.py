@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from jaxirl.cli import benchmark, counterfactual, explore, fit, reproduce, sweep
+from jaxirl.cli import benchmark, counterfactual, explore, fit, flows, reproduce, sweep
 
 app = typer.Typer(
     help="Tabular inverse reinforcement learning in JAX.",
@@ -18,6 +18,7 @@ _COMMANDS = (
     sweep.sweep,
     fit.fit,
     counterfactual.counterfactual,
+    flows.flows,
     fit.example,
     explore.explore,
     reproduce.reproduce,

@@ -63,6 +63,14 @@ def items(given: list[str] | None) -> list[str] | None:
     return [item.strip() for text in given for item in text.split(",")] if given else None
 
 
+def named_files(flag: str, given: list[str] | None) -> dict[str, Path]:
+    from jaxirl.errors import require
+
+    pairs = [text.partition("=") for text in given or ()]
+    require(all(name and path for name, _, path in pairs), f"--{flag} takes NAME=FILE")
+    return {name: Path(path) for name, _, path in pairs}
+
+
 def numbers(name: str, given: list[str] | None, kind: Callable[[str], Any] = float) -> list[Any] | None:
     from jaxirl.errors import InputError
 

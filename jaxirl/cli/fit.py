@@ -8,6 +8,7 @@ import typer
 
 from jaxirl.cli import common
 from jaxirl.cli.common import option
+from jaxirl.cli.flows import flows_of_trips, write_flows
 from jaxirl.cli.reading import Reading
 
 
@@ -19,12 +20,24 @@ def fit(
     features: Annotated[
         Path | None, option("A table keyed by state. [default: the model's, or a weight per state]", "FILE")
     ] = None,
+    network: Annotated[
+        Path | None,
+        option("An edge or turn table with features, or a TNTP file. The log then lists trips' places.", "FILE"),
+    ] = None,
+    coordinates: Annotated[
+        Path | None, option("A table of the network's places with x and y, for a map.", "FILE")
+    ] = None,
+    context_model: Annotated[
+        list[str] | None, option("A context's model, in place of --model. All share the weights.", "NAME=FILE")
+    ] = None,
     state: Annotated[
         list[str] | None, option("The column of states; repeat it for a state of several.", "COLUMN")
     ] = None,
     action: Annotated[list[str] | None, option("The column of actions.", "COLUMN")] = None,
     episode: Annotated[list[str] | None, option("The column of episodes.", "COLUMN")] = None,
     next_state: Annotated[list[str] | None, option("The column of next states.", "COLUMN")] = None,
+    goal: Annotated[list[str] | None, option("The column of the states that episodes are bound for.", "COLUMN")] = None,
+    context: Annotated[str | None, option("The column of contexts.", "COLUMN")] = None,
     ended: Annotated[
         str | None, option("The column that is true where an episode ended, not merely stopped.", "COLUMN")
     ] = None,
@@ -37,7 +50,10 @@ def fit(
     ignore: Annotated[list[str] | None, option("A column of the log that means nothing here.", "COLUMN")] = None,
     feature_column: Annotated[
         list[str] | None,
-        option("The feature table's state, action, columns to use, or columns to ignore.", "ROLE=NAME"),
+        option(
+            "The feature table's state or action, the network's start or end, or either's columns or ignore.",
+            "ROLE=NAME",
+        ),
     ] = None,
     model_column: common.ModelColumns = None,
     order: common.Order = None,
@@ -54,6 +70,7 @@ def fit(
     method: Annotated[str, option("maxent, posterior, lp, lp-paper or maxent-paper.", "NAME")] = "maxent",
     discount: common.Discounts = None,
     horizon: common.Horizons = None,
+    deadline: Annotated[list[str] | None, option("With goals: the most decisions, as candidates.", "N")] = None,
     prior: common.Priors = None,
     folds: Annotated[int | None, option("Folds of whole episodes. [default: 5]", "N")] = None,
     held_out: Annotated[Path | None, option("A second log to score on, in place of folds.", "FILE")] = None,
@@ -76,18 +93,36 @@ def fit(
     from jaxirl.drivers.fitting.cross_validation import cross_validate
     from jaxirl.drivers.fitting.summary import summary
     from jaxirl.drivers.recording import Run, recorded
+    from jaxirl.errors import require
     from jaxirl.files.ownership import OwnFiles
+    from jaxirl.planning.timescale import DEADLINE, LOOKAHEAD, Timescale
 
     several = {"state": state, "action": action, "episode": episode, "next_state": next_state, "ignore": ignore}
-    several |= {"cluster": cluster}
+    several |= {"cluster": cluster, "goal": goal}
     columns = {role: common.one_or_all(names) for role, names in several.items()}
-    columns |= {"ended": ended, "step": step, "weight": weight, "chosen": chosen, "sheet": sheet}
+    columns |= {"ended": ended, "step": step, "weight": weight, "chosen": chosen, "context": context, "sheet": sheet}
     form: dict[str, Any] = {"encoding": encoding, "separator": separator, "decimal": decimal}
     reading = common.model_keywords(model_column, order, reward_order, terminal, check_labels)
-    keys = common.columns("feature-column", feature_column, ("state", "action", "columns", "ignore"))
-    read = Reading(columns, form, reading, keys, check_labels, check_steps)
-    demos, tested, table = read.log(log), read.log(held_out), read.features(features)
-    mdp = read.model(model, [demos, tested], table)
+    keys = ("start", "end") if network else ("state", "action")
+    read = Reading(
+        columns,
+        form,
+        reading,
+        common.columns("feature-column", feature_column, (*keys, "columns", "ignore")),
+        check_labels,
+        check_steps,
+    )
+    contexts = common.named_files("context-model", context_model)
+    require(sum(map(bool, (model, network, contexts))) < 2, "give only one of --model, --network and --context-model")
+    require(network or not coordinates, "--coordinates needs --network")
+    require(not (network and features), "a network holds its own features")
+    if network:
+        mdp, table = read.network(network, coordinates), None
+        demos, tested = read.trips(log, mdp), read.trips(held_out, mdp)
+    else:
+        demos, tested, table = read.log(log), read.log(held_out), read.features(features)
+        mdp = {name: read.model(path, [demos, tested], table) for name, path in contexts.items()}
+        mdp = mdp or read.model(model, [demos, tested], table)
     choices: dict[str, Any] = {
         "discount": common.numbers("discount", discount),
         "horizon": common.numbers("horizon", horizon, int),
@@ -97,7 +132,15 @@ def fit(
         "seed": seed,
     }
     files = {"log": log, "model": model, "features": features, "held-out log": held_out}
-    spec = Run("fit", precision, {"method": method} | read.settings() | choices, files)
+    files |= {"network": network, "coordinates": coordinates} | {f"model of {name}": x for name, x in contexts.items()}
+    deadlines = common.numbers("deadline", deadline, int)
+    spec = Run("fit", precision, {"method": method, "deadline": deadlines} | read.settings() | choices, files)
+    require(demos.goal is not None or not deadlines, "--deadline is for trips with goals")
+    if demos.goal is not None and (deadlines or choices["horizon"]):  # these are rivals, not a grid
+        rivals = [Timescale(each) for each in choices["discount"] or [1.0]]
+        for kind, horizons in ((LOOKAHEAD, choices["horizon"]), (DEADLINE, deadlines)):
+            rivals += [Timescale(1.0, each, kind) for each in horizons or ()]
+        choices |= {"discount": None, "horizon": None, "timescales": rivals}
     choices = choices | {"prior": choices["prior"] or "own", "held_out": tested}
     if bootstrap is None and as_method(method).takes_prior:  # it has intervals of its own
         choices |= {"bootstrap": 0, "intervals": True}
@@ -116,23 +159,31 @@ def fit(
         typer.echo(
             "Each row counts as an episode of its own. If rows belong together, name their column with --episode."
         )
-    drawn = [plot.held_out, plot.policy, plot.reward][: 3 if "reward" in result else 2]
-    common.finish(folder, {draw.__name__: partial(draw, result) for draw in drawn})
+    drawn = {plot.held_out: result["score"].size > 1 or demos.goal is None, plot.reward: "reward" in result}
+    drawn |= {plot.policy: "policy" in result and "context" not in result.dims}
+    figures = {draw.__name__: partial(draw, result) for draw, wanted in drawn.items() if wanted}
+    if network and result["fit_converged"]:
+        figures |= write_flows(folder, flows_of_trips(result, demos))
+    common.finish(folder, figures)
 
 
-def example(folder: Annotated[Path, typer.Argument(help="Where to write the files.")] = Path("example")) -> None:
-    """Write a simulated maintenance log, its transition table and its features, to try fit on."""
-    from jaxirl.errors import require
-    from jaxirl.experiments.example import example_tables
+def example(
+    folder: Annotated[Path, typer.Argument(help="Where to write the files.")] = Path("example"),
+    kind: Annotated[str, option("machine, for a maintenance log; or city, for trips on streets.", "NAME")] = "machine",
+) -> None:
+    """Write a simulated log and its model, to try fit on."""
+    from jaxirl.errors import require, require_choice
+    from jaxirl.experiments.example import EXAMPLES
     from jaxirl.files.atomic import replacing
     from jaxirl.files.results import write_csv
 
-    tables = {folder / f"{name}.csv": table for name, table in example_tables().items()}
+    require_choice("kind", kind, EXAMPLES)
+    make, command = EXAMPLES[kind]
+    tables = {folder / f"{name}.csv": table for name, table in make().items()}
     for path in tables:
         require(not path.exists(), f"{path} exists already; name another folder")
     folder.mkdir(parents=True, exist_ok=True)
     for path, table in tables.items():
         with replacing(path) as draft:
             write_csv(table, draft)
-    log, model, features = tables
-    typer.echo(f"Now try: jaxirl fit {log} --model {model} --features {features}")
+    typer.echo(f"Now try: jaxirl fit {command.format(*tables)}")

@@ -5,19 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-_COLUMNS = (
-    "state",
-    "action",
-    "episode",
-    "next_state",
-    "ignore",
-    "cluster",
-    "ended",
-    "step",
-    "weight",
-    "chosen",
-    "sheet",
-)
+_COLUMNS = "state action episode next_state goal context ignore cluster ended step weight chosen sheet".split()  # noqa: SIM905
 _FORM = ("encoding", "separator", "decimal")
 
 
@@ -47,6 +35,23 @@ class Reading:
 
         checks: dict[str, Any] = {"check_steps": self.check_steps, "check_labels": self.check_labels}
         return path and read_log(path, **checks, **self.log_columns, **self.form)
+
+    def network(self, path: Path, coordinates: Path | None) -> Any:
+        from jaxirl.inputs.networks import read_network
+
+        return read_network(
+            path, coordinates=coordinates, check_labels=self.check_labels, **self.feature_columns, **self.form
+        )
+
+    def trips(self, path: Path | None, network: Any) -> Any:
+        from jaxirl.errors import require
+        from jaxirl.inputs.networks import read_trips
+
+        named = {name: column for name, column in self.log_columns.items() if column}
+        for name in set(named) & {"action", "next_state", "goal", "ended", "chosen"}:
+            require(False, f"--{name.replace('_', '-')} is for a log of decisions, and --network takes trips as places")
+        roles: dict[str, Any] = {"trip": named.pop("episode", None), "place": named.pop("state", None)}
+        return path and read_trips(path, network, check_labels=self.check_labels, **roles, **named, **self.form)
 
     def features(self, path: Path | None) -> Any:
         from jaxirl.files.models import read_features

@@ -10,7 +10,6 @@ import xarray as xr
 
 from jaxirl.drivers.fitting import checks
 from jaxirl.drivers.fitting.choosing import RANGE
-from jaxirl.drivers.fitting.covariance import FEWEST_CLUSTERS
 from jaxirl.drivers.fitting.intervals import rests_on_prior
 from jaxirl.drivers.fitting.summary import estimates
 from jaxirl.errors import require
@@ -28,6 +27,8 @@ _VERDICTS = {
 
 def timescale(result: xr.Dataset) -> str:
     require("score" in result, "expected a result of cross_validate")
+    if "timescale" in result.dims:
+        return "timescale"
     by_discount = "best_horizon" not in result or ("discount" in result.dims and "horizon" not in result.dims)
     return "discount" if by_discount else "horizon"
 
@@ -39,6 +40,8 @@ def curve(result: xr.Dataset) -> xr.Dataset:
     if others := [dim for dim in scores["score"].dims if dim != x]:
         scores = scores.isel(scores["score"].where(scores["converged"], -np.inf).argmax(others))
     scores["plausible"] = result["plausible"].any([dim for dim in result["plausible"].dims if dim != x])
+    if x == "timescale":
+        return scores
     return scores.sortby(x) if x in scores.dims else scores.expand_dims({x: [result[f"best_{x}"].item()]})
 
 
@@ -51,8 +54,10 @@ def tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
     scores = curve(result).to_dataframe().reset_index()
     written = {
         "summary.csv": scores.assign(**{name: float(result[name]) for name in ("cloning_score", "uniform_score")}),
-        "policy.csv": _tidy(result, ["policy", "reward", "reward_low", "reward_high", "decisions", "information_gain"]),
     }
+    if "policy" in result:
+        names = ["policy", "reward", "reward_low", "reward_high", "decisions", "information_gain"]
+        written["policy.csv"] = _tidy(result, names)
     if "weights" in result:
         written["weights.csv"] = _tidy(result, ["weights", "weights_se", "weights_low", "weights_high", "prior_share"])
     return written
@@ -112,6 +117,8 @@ def _limits(result: xr.Dataset) -> Iterator[str]:
         yield f"{_count(unvisited, 'state', 'was', 'were')} never visited, of {result.sizes['state']:,}."
     if result["flat"]:
         yield f"The held-out curve is flat: the data cannot choose the {timescale(result)}."
+    if "unidentified_alone" in result:
+        yield from _contexts(result)
     if "unidentified" not in result:
         return
     names = result["feature"].values
@@ -130,9 +137,25 @@ def _limits(result: xr.Dataset) -> Iterator[str]:
         yield "The data identify every weight."
 
 
+def _contexts(result: xr.Dataset) -> Iterator[str]:
+    def known(directions: int, discount: Any) -> str:
+        weights = (
+            f"all but {directions} direction{'s' * (directions > 1)} of the weights" if directions else "the weights"
+        )
+        return weights + ("" if discount is None else " and the discount" if discount else ", but not the discount")
+
+    yield f"Together the contexts identify {known(result.sizes['direction'], result.get('discount_identified'))}."
+    for name in result["context"].values[:_LISTED]:
+        own = result.sel(context=name)
+        yield f"Alone, {name} identifies {known(int(own['unidentified_alone']), own.get('discount_identified_alone'))}."
+
+
 def _timescale(result: xr.Dataset) -> Iterator[str]:
     x, scores = timescale(result), curve(result)
     tried, plausible = scores[x].values, scores["plausible"].values
+    if x == "timescale":
+        yield f"Best: {result['best_timescale'].item()}. Plausible: {'; '.join(tried[plausible])}."
+        return
     line = f"Best {x}: {result[f'best_{x}'].item():g}. Plausible: {_runs(tried, plausible)}."
     if f"{x}_low" in result:
         line += f" 95% interval: {float(result[f'{x}_low']):.4g} to {float(result[f'{x}_high']):.4g}."
@@ -160,7 +183,7 @@ def _weights(result: xr.Dataset, settings: dict[str, Any]) -> Iterator[str]:
     elif ("low" in largest and largest["low"].isna().any()) or ("low" not in largest and "prior_share" in result):
         yield "Where the prior matters, intervals need the posterior: ask for them."
     if np.isinf(result.get("clusters", 0)):
-        yield f"With under {FEWEST_CLUSTERS} episodes or clusters, the errors take decisions as independent."
+        yield "With so few episodes or clusters, the errors take decisions as independent."
     if failures := int(result.get("bootstrap_failures", 0)):
         yield f"{failures} bootstrap replicates failed, and are left out of the intervals."
 

@@ -64,7 +64,8 @@ def compare(
     """
 
     def one(run: Run) -> xr.Dataset:
-        env, budget = (models or {}).get(run.env, run.env), {"max_samples": run.max_samples, "ties": run.ties}
+        env = (models or {}).get(run.env, run.env)
+        budget: dict[str, Any] = {"max_samples": run.max_samples, "ties": run.ties}
         play = partial(explore, env, run.strategy, episodes_per_round=run.episodes_per_round, **budget, **options)
         if curve_seeds is None or curve_seeds >= options["seeds"]:
             result = play()

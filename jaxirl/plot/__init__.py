@@ -2,6 +2,7 @@
 
 from jaxirl.plot.exploration import regret_curves
 from jaxirl.plot.fits import counterfactual, held_out, policy, reward
+from jaxirl.plot.networks import flows
 from jaxirl.plot.speed import speed_ratios
 from jaxirl.plot.sweeps import (
     best_discount,
@@ -14,6 +15,6 @@ from jaxirl.plot.sweeps import (
 )
 
 __all__ = [
-    "best_discount", "bound_terms", "counterfactual", "error_curves", "held_out", "method_comparison", "overview",
-    "policy", "regret_curves", "reward", "speed_ratios", "task_maps", "validation_gap",
+    "best_discount", "bound_terms", "counterfactual", "error_curves", "flows", "held_out", "method_comparison",
+    "overview", "policy", "regret_curves", "reward", "speed_ratios", "task_maps", "validation_gap",
 ]  # fmt: skip

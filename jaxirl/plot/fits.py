@@ -19,13 +19,26 @@ def held_out(result: xr.Dataset) -> Figure:
     figure, axes = panels(1, 2, width=3.8, height=3.1)
     score, plausible = scores["score"].where(scores["converged"]), scores["plausible"].values
     wide, close = axes[0]
-    wide.plot(scores[x], score, color=BLUE, label=text(json.loads(result.attrs["settings"])["method"]))
+    at, best = scores[x].values, result[f"best_{x}"].item()
+    if x == "timescale":
+        at, best = np.arange(len(at)), at.tolist().index(best)
+        for axis in (wide, close):
+            label_ticks(axis.xaxis, scores[x].values, rotation=45, ha="right")
+    wide.plot(at, score, ".-", color=BLUE, label=text(json.loads(result.attrs["settings"])["method"]))
     wide.axhline(float(result["cloning_score"]), color=GREEN, linestyle="--", label="behaviour cloning")
     wide.axhline(float(result["uniform_score"]), color=GREY, linestyle=":", label="uniform policy")
     shortfall = score - score.max()
-    close.errorbar(scores[x], shortfall, scores["score_se"], color=BLUE, elinewidth=0.7)
-    close.plot(scores[x][plausible], shortfall[plausible], "o", color=ORANGE, markersize=5, zorder=3, label="plausible")
-    close.plot(float(result[f"best_{x}"]), 0, "*", color=canvas.RED, markersize=12, zorder=4, label="best")
+    close.errorbar(at, shortfall, scores["score_se"], color=BLUE, elinewidth=0.7)
+    close.plot(at[plausible], shortfall[plausible], "o", color=ORANGE, markersize=5, zorder=3, label="plausible")
+    close.plot(
+        best,
+        float(result.get("best_score", score.max()) - score.max()),
+        "*",
+        color=canvas.RED,
+        markersize=12,
+        zorder=4,
+        label="best",
+    )
     label(wide, x, f"held-out {json.loads(result.attrs['settings'])['score']}")
     label(close, x, "difference from the best", "the data cannot choose" if result["flat"] else "")
     if x == "horizon":
