@@ -12,6 +12,7 @@ SUITES = (
     "large",
     "wide",
     "held-out",
+    "routes",
     "overheads",
     "sampling",
     "scale",

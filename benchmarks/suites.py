@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import jaxirl as ji
-from benchmarks import accuracy, coverage, exploration, overheads, peers, sampling, scale
+from benchmarks import accuracy, coverage, exploration, overheads, peers, routes, sampling, scale
 from jaxirl import benchmark
 from jaxirl.benchmark import measure
 
@@ -52,12 +52,13 @@ RATIOS: dict[str, Any] = {
     "large": peers.large,
     "wide": partial(benchmark.wide, families=benchmark.FAMILIES | {"Taxi": taxi}),
     "held-out": held_out,
+    "routes": routes.suite,
 }
 FIGURES = {
     "overheads": overheads.MEASURES,
     "sampling": sampling.MEASURES,
     "exploration": exploration.MEASURES,
-    "scale": scale.MEASURES,
+    "scale": (*scale.MEASURES, *routes.MEASURES),
     "accuracy": accuracy.MEASURES,
     "coverage": coverage.MEASURES,
 }
