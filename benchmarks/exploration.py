@@ -9,9 +9,9 @@ import xarray as xr
 
 import jaxirl as ji
 from benchmarks.processes import Row
+from jaxirl import baseline
 from jaxirl.envs.changes import renamed
 from jaxirl.experiments.aceirl import PRESETS
-from jaxirl.exploration import bounds
 from jaxirl.exploration.strategies import FollowExpert
 
 WALLS = (7, 12, 17)
@@ -79,7 +79,7 @@ def _papers_samples(mdp: ji.MDP, epsilon: float) -> float:
     take the same pairs, and so at least that for a pair that holds every episode's sample."""
     table = np.ones((mdp.horizon, *mdp.dynamics.allowed.shape))
     episodes = 10 ** np.arange(2, 14, 0.05)
-    return next(n for n in episodes if 4 * bounds.width(n * table, 0.1)[:, 0, 0].sum() <= epsilon) * mdp.horizon
+    return next(n for n in episodes if 4 * baseline.width(n * table, 0.1)[:, 0, 0].sum() <= epsilon) * mdp.horizon
 
 
 def confident() -> Iterator[Row]:

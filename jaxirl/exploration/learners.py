@@ -24,10 +24,10 @@ from jaxirl.planning.timescale import DEADLINE, Timescale
 from jaxirl.shapes import ByFeature, flip
 
 _LEAD = 0.01  # of the expert's action over the others, where the reward is corrected
-_STATE_PRIOR = 0.15  # small, because a state's weight counts at every later step
+_STATE_PRIOR = 0.5  # small, because a state's weight counts at every later step
 _FEATURE_PRIOR = 1.0
-_ONCE = 20.0  # times wider, for what an ending earns, and for the cost of a step that makes endings worth seeking
-_MOST_SURPRISE = 5.0  # in log-probability, so that a few answers outweigh any fitted reward
+_ONCE = 6.0  # times wider, for what an ending earns, and for the cost of a step that makes endings worth seeking
+_FITTED = 0.1  # in log-odds: the fit only decides between actions that the answers leave about level
 _OTHER_STEPS = 2.0  # in log-odds
 _SAME_BELIEF = 1e-4
 
@@ -151,8 +151,8 @@ class CorrectedMaxEnt:
         fit: Any = self._fitted(knowledge, model, answers)
         reward = jnp.broadcast_to(fit.reward.T, answers.shape)
         # What the expert did in a state at other steps counts for less than one answer at this step.
-        elsewhere = normalised(answers.sum(0, keepdims=True), jnp.zeros(()))
-        belief = jnp.maximum(flip(fit.log_policy), -_MOST_SURPRISE) + _OTHER_STEPS * elsewhere + evidence(knowledge)
+        elsewhere = normalised(knowledge.expert_t.sum(0, keepdims=True), jnp.zeros(()))
+        belief = _FITTED * jnp.exp(flip(fit.log_policy)) + _OTHER_STEPS * elsewhere + evidence(knowledge)
         unanimous = answers.max(1, keepdims=True) == 1
         belief = model.restrict(jnp.where(unanimous, answers, belief))
         chosen = (belief >= belief.max(1, keepdims=True) - _SAME_BELIEF) | ~elsewhere.any(1, keepdims=True)

@@ -23,6 +23,7 @@ from jaxirl.shapes import Scalar, Table, flip
 
 # Within a run, (ACE) gets a bounded effort; results report the largest gap that remained.
 _EFFORT: dict[str, Any] = {"tolerance": 1e-3, "min_iterations": 32, "max_iterations": 96}
+_TRACE = 1e-3  # so that a state keeps an action where (ACE) chose only those that the expert does not
 
 
 class Proposal(NamedTuple):
@@ -219,10 +220,13 @@ class AceIRL(Strategy):
         settled = knowledge.expert_t.sum((0, 1)) > 0
         allowed = (q >= q.max(1, keepdims=True) - 1e-6) | ~settled
         ace = solve_ace(model, start, game(visits, delta, episodes)._replace(allowed=allowed), **_EFFORT)
+        # Leaving the expert's path early on only delays reaching its far end.
+        policy = normalised((ace.policy + _TRACE) * allowed, ace.policy)
+        along = finite.forward(model, policy, start, horizon)
         # The guarantee covers every action, so in time half of the samples go wherever the width is.
         share = visits.sum() / (2 * visits.sum() + 10 * visits.size)
         anywhere = finite.forward(model, _most_uncertain(model, knowledge, delta), start, horizon)
-        return Proposal(flip(normalised((1 - share) * ace.visits + share * anywhere, ace.policy)), _gap(ace))
+        return Proposal(flip(normalised((1 - share) * along + share * anywhere, policy)), _gap(ace))
 
 
 @dataclass(frozen=True, kw_only=True)
