@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jaxirl.drivers.fitting.held_out import SAME_SCORE, Scores
+from jaxirl.drivers.fitting.held_out import SAME_SCORE, Scores, paired_error
 
 RANGE = (0.0, 0.9999)
 _BEYOND = {0: (RANGE[0],), -1: (0.995, 0.999, RANGE[1])}
@@ -48,11 +48,12 @@ def _peak(discounts: np.ndarray, totals: np.ndarray) -> float | None:
 
 
 def usual(scores: Scores, discounts: Sequence[float] | None, n_priors: int) -> int:
-    """Of the plausible candidates, one with the earliest prior and then the discount nearest the usual, if given.
+    """The earliest prior within a standard error of the best; then its plausible discount nearest the usual, if given.
 
     On a handful of decisions the highest score is mostly luck, and following it costs a quarter more errors.
     """
-    plausible = scores.plausible.reshape(-1, n_priors)
-    prior = int(plausible.any(0).argmax())
+    error = paired_error(scores.by_unit[scores.best], scores.by_unit)
+    close = scores.totals >= scores.totals.max() - np.fmax(error, SAME_SCORE)
+    plausible, prior = scores.plausible.reshape(-1, n_priors), int(close.reshape(-1, n_priors).any(0).argmax())
     merit = scores.totals[prior::n_priors] if discounts is None else -np.abs(np.array(discounts) - USUAL_DISCOUNT)
     return int(np.where(plausible[:, prior], merit, -np.inf).argmax()) * n_priors + prior
