@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 from scipy import sparse
 
+from jaxirl.drivers.remembering import varies_by_step, with_memory
 from jaxirl.errors import require
 from jaxirl.files.models import read_model, with_feature_table
 from jaxirl.inputs import labels
@@ -20,10 +21,11 @@ from jaxirl.inputs.tables import Names, is_table
 from jaxirl.shapes import ByFeature
 
 
-def as_demonstrations(demos: Any, cluster: Names = None) -> Demonstrations:
+def as_demonstrations(demos: Any, cluster: Names = None, subject: Names = None) -> Demonstrations:
     require(not cluster or is_table(demos), "cluster names a table's column; give it where you build the log")
     if is_table(demos):
-        demos = Demonstrations.from_table(demos, cluster=cluster)
+        demos = Demonstrations.from_table(demos, cluster=cluster, subject=subject)
+    require(not subject or getattr(demos, "subject", 0) is not None, "give subject= where you build the log")
     require(isinstance(demos, Demonstrations), f"expected Demonstrations, not {type(demos).__name__}")
     require(len(demos), "there are no demonstrations: at least one decision is needed")
     return demos
@@ -72,9 +74,12 @@ def with_logs(
     )
     if all(model is None for model in models):
         require(not any(isinstance(log, Occupancy) for log in logs), "an occupancy measure needs a model")
+        require(not varies_by_step(features), "features that vary by step need a model")
         return _estimated(logs, features, myopic)
     require(all(model is not None for model in models), "give a model for every log, or for none")
     mdps = as_models(models, states_named(list(read.values()), features))
+    if varies_by_step(features):
+        mdps, features = [with_memory(mdp, features=features) for mdp in in_one_order(mdps)], None
     if features is None:
         mdps = in_one_order(mdps, with_features=True)
     else:

@@ -19,6 +19,7 @@ from jaxirl.shapes import Floats, HostArray
 
 __all__ = ["CUT_OFF", "ENDED", "Codes", "Demonstrations"]
 
+_NAMED = ("context", "subject")  # roles that keep their labels
 _NO_GOAL = ". If the goal column means something else, pass ignore='goal' (--ignore)"
 
 
@@ -44,7 +45,9 @@ class Demonstrations:
     cluster: Codes | None = None  # of each row, where errors are clustered by something other than the episode
     goal: Any = None  # of each row, as a position in `states`
     context: Any = None  # of each row, as a position in `contexts`
-    contexts: HostArray | None = None
+    contexts: Any = None
+    subject: Any = None  # the same, in `subjects`
+    subjects: Any = None
 
     @classmethod
     def from_arrays(
@@ -60,6 +63,7 @@ class Demonstrations:
         cluster: ArrayLike | None = None,
         goal: ArrayLike | None = None,
         context: ArrayLike | None = None,
+        subject: ArrayLike | None = None,
         check_steps: bool = True,
     ) -> Self:
         """One entry per decision. Without `episode`, each decision is an episode of its own.
@@ -67,13 +71,20 @@ class Demonstrations:
         `state` may have a column for each of its parts. `ended` is true where an episode ended with that decision;
         other episodes were cut off. A decision with `weight` 3 counts as three. `cluster` names the group, such as
         the person, within which decisions may be alike. `check_steps=False` accepts steps to which the model gives no
-        probability. `goal` is the state that the episode is bound for, and `context` names its model; either may have
-        one entry per episode, in their order of appearance.
+        probability. `goal` is the state that the episode is bound for, `context` names its model, and `subject`
+        who acts in it; each may have one entry per episode, in their order of appearance.
         """
         given = {"state": state, "action": action, "episode": episode, "next_state": next_state, "ended": ended}
-        given |= {"weight": weight, "reward": reward, "cluster": cluster, "goal": goal, "context": context}
+        given |= {
+            "weight": weight,
+            "reward": reward,
+            "cluster": cluster,
+            "goal": goal,
+            "context": context,
+            "subject": subject,
+        }
         frames = {name: _columns(name, values) for name, values in given.items() if values is not None}
-        for name in ("goal", "context") if episode is not None else ():
+        for name in ("goal", "context", "subject") if episode is not None else ():
             if name in frames and len(frames[name]) != len(frames["state"]):
                 numbers, names = pd.MultiIndex.from_frame(frames["episode"]).factorize()
                 if len(frames[name]) == len(names):
@@ -107,6 +118,7 @@ class Demonstrations:
         cluster: Names = None,
         goal: Names = None,
         context: str | None = None,
+        subject: Names = None,
         ignore: Names = None,
         check_steps: bool = True,
         check_labels: bool = True,
@@ -124,6 +136,7 @@ class Demonstrations:
             cluster: the group, such as the person, within which decisions may be alike. By default the episode.
             goal: the state that the episode is bound for. It ends on first reaching it, and must reach it.
             context: which of a dict of models the episode is in.
+            subject: who acts, for `Mixture` and `Subjects`.
             ignore: columns that mean nothing here, whatever their names.
             check_labels: refuse two words that differ only in letter case or spacing.
             form: `encoding`, `separator`, `decimal` and `sheet`, where they are not to be detected.
@@ -133,7 +146,7 @@ class Demonstrations:
         named |= {"goal": goal, "context": context}
         header = [*as_list(named["state"]), *as_list(named["action"])]
         labelled = ["episode", "next_state", "ended", "terminated", "step", *as_list(episode), *as_list(next_state)]
-        labelled += [*as_list(cluster), *as_list(goal or "goal"), context or "context"]
+        labelled += [*as_list(cluster), *as_list(subject), *as_list(goal or "goal"), context or "context"]
         read = Table.of(table, header, labelled, form)
         roles = read.roles(named, logs.USUAL | {"goal": ["goal"], "context": ["context"]}, ignore)
         if (
@@ -142,8 +155,8 @@ class Demonstrations:
             and read.cells(roles["context"][0], blank_ok=True).codes.min(initial=0) < 0
         ):
             del roles["context"]  # it matters only beside a dict of models, which then asks for it
-        if cluster:  # its column may have another role too
-            roles["cluster"] = [read.need(name) for name in as_list(cluster)]
+        for role, names in (("cluster", cluster), ("subject", subject)):  # their columns may have other roles too
+            roles |= {role: [read.need(name) for name in as_list(names)]} if names else {}
         return cls.of_columns(read, roles, check_steps, check_labels)
 
     @classmethod
@@ -156,9 +169,9 @@ class Demonstrations:
         )
         if "cluster" in roles:
             demos = replace(demos, cluster=log.table.encode(roles["cluster"], check=check_labels)[0][0])
-        if "context" in roles:
-            (context,), contexts = log.table.encode(roles["context"])
-            demos = replace(demos, context=context, contexts=contexts)
+        for role in set(_NAMED) & set(roles):
+            (places,), names = log.table.encode(roles[role])
+            demos = replace(demos, **dict[str, Any]({role: places, f"{role}s": names}))
         demos = replace(demos, goal=log.goal)
         demos = (demos if log.order is None else demos._take(log.order))._linked()
         if demos.weight is None or demos.weight.all():
@@ -177,7 +190,7 @@ class Demonstrations:
         return self
 
     def _take(self, rows: HostArray) -> Self:
-        names = ("state_code", "action_code", "next_code", "episode", "rows", "weight", "cluster", "goal", "context")
+        names = ("state_code", "action_code", "next_code", "episode", "rows", "weight", "cluster", "goal", *_NAMED)
         taken = {name: values[rows] for name in names if (values := getattr(self, name)) is not None}
         return replace(self, **taken, rewards=None if self.rewards is None else self.rewards.take(rows))
 
@@ -267,18 +280,19 @@ class Demonstrations:
         self, other = self.relabelled(states, actions), other.relabelled(states, actions)
         names = ("state_code", "action_code", "next_code", *["goal"] * (self.goal is not None))
         parts = {name: [getattr(self, name), getattr(other, name)] for name in names}
-        parts["episode"], contexts = [self.episode, other.episode + self.n_episodes], None
-        if self.contexts is not None and other.contexts is not None:
-            contexts, places = labels.joint([self.contexts, other.contexts])
-            parts["context"] = [places[0][self.context], places[1][other.context]]
+        parts["episode"], joined = [self.episode, other.episode + self.n_episodes], dict[str, Any]()
+        for role in _NAMED:
+            joined |= {role: None, f"{role}s": None}
+            if all(getattr(log, role) is not None for log in (self, other)):
+                joined[f"{role}s"], places = labels.joint([getattr(log, f"{role}s") for log in (self, other)])
+                parts[role] = [at[getattr(log, role)] for at, log in zip(places, (self, other), strict=True)]
         if self.weight is not None or other.weight is not None:
             parts["weight"] = [self.weights, other.weights]
-        joined: dict[str, Any] = {"context": None, "contexts": contexts}
         joined |= {name: np.concatenate(pair) for name, pair in parts.items()}
         return replace(self, **joined, rows=self.rows.append(other.rows), rewards=None, episodes=None, cluster=None)
 
     def to_table(self) -> pd.DataFrame:
-        """A table that `from_table` reads back, given `weight='weight'` and `cluster='cluster'` if it has those."""
+        """A table that `from_table` reads back, given the names of any `weight`, `cluster` and `subject` columns."""
         following = pd.Series(self.states[np.maximum(self.next_code, 0)]).convert_dtypes()
         columns = {"episode": self.episode, "state": self.state, "action": self.action}
         table = pd.DataFrame(columns).assign(
@@ -287,6 +301,7 @@ class Demonstrations:
         table = table if self.rewards is None else table.assign(reward=self.rewards.frame.iloc[:, 0].array)
         table = table if self.goal is None else table.assign(goal=self.states[self.goal])
         table = table if self.contexts is None else table.assign(context=self.contexts[self.context])
+        table = table if self.subjects is None else table.assign(subject=self.subjects[self.subject])
         table = table if self.cluster is None else table.assign(cluster=self.cluster)
         return table if self.weight is None else table.assign(weight=self.weight)
 
@@ -307,7 +322,8 @@ class Demonstrations:
 
     def on(self, mdp: MDP) -> Self:
         """These decisions in the model's numbering. Refuses any that the model rules out."""
-        demos = self.relabelled(mdp.states, mdp.actions)
+        names = mdp.states, mdp.actions
+        demos: Any = self.relabelled(*names) if mdp.history is None else mdp.history.expanded(self, *names)
         state, action = demos.state_code, demos.action_code
         dynamics = mdp.dynamics
         if dynamics.ended is not None:

@@ -42,6 +42,7 @@ class MDP:
     final_value: ByState = None
     reward_order: str | None = None
     coordinates: Any = None
+    history: Any = None  # from `with_memory`
 
     def __post_init__(self) -> None:
         dynamics = self.dynamics
@@ -137,6 +138,7 @@ def _reordered(mdp: MDP, number: int, shared: dict[str, Labels]) -> MDP:
             f"environment {number} lacks {wanted[at.argmin()].item()!r} among its {axis.replace('_', ' ')}",
         )
     states, actions = places["states"], places["actions"]
+    require(mdp.history is None, "models with memory need the same labels, in the same order")
 
     def table(values: Any, by_action: bool) -> Any:
         return values[..., states, :][..., actions] if by_action else values[..., states]

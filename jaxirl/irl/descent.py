@@ -79,8 +79,8 @@ def minimise(
     backtrack: bool,
     watched: Array,
     size: Array,
-    tolerance: float,
-    max_steps: int,
+    tolerance: Scalar,
+    max_steps: Scalar,
 ) -> tuple[Descent, Array]:
     """Returns the final state and the number of evaluations.
 

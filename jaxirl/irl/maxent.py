@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -100,7 +100,7 @@ class MaxEnt(Method):
         if self.prior != "auto" or n_weights < FEW_WEIGHTS:
             return None
         if not self.linear:
-            return AUTO_PRIORS[2:]
+            return ("gaussian(0.3)", *AUTO_PRIORS[2:])
         extended = n_weights + dynamics.n_states
         quick = (
             self.may_use_values(self.prepare(dynamics, extended, None), extended, None) or extended <= FISHER_PARAMETERS
@@ -111,6 +111,9 @@ class MaxEnt(Method):
         small = dynamics.n_states <= min(n_weights, maxent_values.NEWTON_STATES) and not dynamics.is_traced
         small = small and not dynamics.layout.spread
         return dynamics.regular if small and self.may_use_values(dynamics.regular, n_weights, steps) else dynamics
+
+    def with_reward(self, reward: RewardFunction) -> Self | None:
+        return replace(self, reward=reward) if self.linear else None
 
     def program(self) -> Self:
         shared = copy.copy(self)  # `replace` would lose what a subclass keeps outside its fields

@@ -10,7 +10,7 @@ from jax.tree_util import register_dataclass
 
 from jaxirl.inputs.demonstrations import Codes, Demonstrations
 from jaxirl.irl.priors import Penalty
-from jaxirl.irl.rewards import linear_reward
+from jaxirl.irl.rewards import RewardFunction, linear_reward
 from jaxirl.model.dynamics import Dynamics
 from jaxirl.planning.timescale import DISCOUNTED, LOOKAHEAD, Timescale
 from jaxirl.shapes import Features, Reward, Scalar, States, Table, Weights
@@ -145,6 +145,10 @@ class Method:
     def channels(self, demos: Demonstrations, timescale: Timescale) -> tuple[Codes, int]:
         """Which of how many tallies each decision is counted in, such as one for each step."""
         return np.zeros(1, np.int64), 1
+
+    def with_reward(self, reward: RewardFunction) -> Self | None:
+        """This method with that reward in place of a weight for each state, if it can take one."""
+        return None
 
     def program(self) -> Self:
         """This method without what a `Problem` carries, so that more calls share one compiled program."""

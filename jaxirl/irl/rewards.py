@@ -32,6 +32,11 @@ class RewardFunction:
         return unravel(jnp.asarray(weights, flat.dtype))
 
 
+def summed_weights(weights: Array, places: Array) -> Array:
+    """A `RewardFunction` whose features say which weights add up to each reward."""
+    return weights[places.astype(jnp.int32)].sum(-1)
+
+
 class RewardModel(NamedTuple):
     reward: Callable[[Array], Array]  # parameters to `[S]` or `[A, S]`
     start: Array
