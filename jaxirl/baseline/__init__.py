@@ -7,6 +7,7 @@ rows sum to less than 1 where episodes end.
 from jaxirl.baseline.exploration import error_bound, explore, solve_ace, width
 from jaxirl.baseline.lp import lp, lp_paper
 from jaxirl.baseline.maxent import cross_validate, maxent, maxent_paper
+from jaxirl.baseline.mixtures import hidden_types
 from jaxirl.baseline.planning import (
     backward,
     evaluate,
@@ -23,7 +24,7 @@ from jaxirl.baseline.routes import recursive_logit
 from jaxirl.baseline.sampling import posterior
 
 __all__ = [
-    "backward", "cross_validate", "error_bound", "evaluate", "explore", "greedy", "lp", "lp_paper", "maxent",
-    "maxent_paper", "modified_policy_iteration", "occupancy", "policy_iteration", "posterior", "recursive_logit",
-    "soft_values", "solve_ace", "value_iteration", "value_loss", "width", "wrong_states",
+    "backward", "cross_validate", "error_bound", "evaluate", "explore", "greedy", "hidden_types", "lp", "lp_paper",
+    "maxent", "maxent_paper", "modified_policy_iteration", "occupancy", "policy_iteration", "posterior",
+    "recursive_logit", "soft_values", "solve_ace", "value_iteration", "value_loss", "width", "wrong_states",
 ]  # fmt: skip

@@ -27,6 +27,7 @@ class Status(IntEnum):
     NOT_A_POLICY = 12
     POOR_DRAWS = 13
     TOO_LATE = 14
+    REDUNDANT_TYPE = 15
 
     @property
     def label(self) -> str:
@@ -53,6 +54,7 @@ _ADVICE = {
     Status.NOT_A_POLICY: "The method's policy has a row that is not probabilities over the allowed actions.",
     Status.POOR_DRAWS: "The draws are too few or too far from the posterior. Use NUTS, with more draws.",
     Status.TOO_LATE: "After some logged decision, the goal is not sure to be reached in time. Use a later deadline.",
+    Status.REDUNDANT_TYPE: "A type is empty, or acts as another does. Use fewer types.",
 }
 _LABELS = np.array([status.label for status in Status], dtype=object)
 
