@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from jaxirl.drivers.fusing import fuse
     from jaxirl.drivers.planning.solvers import evaluate, occupancy, solve
     from jaxirl.drivers.pooling.prediction import flows, routes
+    from jaxirl.drivers.remembering import with_memory
     from jaxirl.drivers.scoring import score
     from jaxirl.drivers.sweeping.measures import Outcome
     from jaxirl.drivers.sweeping.sweep import sweep, sweep_cell
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from jaxirl.irl.posterior import Posterior
     from jaxirl.irl.priors import Prior
     from jaxirl.irl.rewards import RewardFunction
+    from jaxirl.irl.types import Mixture, Subjects, Switching
     from jaxirl.model.dynamics import Dynamics
     from jaxirl.planning.timescale import Timescale
 
@@ -56,6 +58,7 @@ _HOMES = {
     "MDP": "inputs.mdp",
     "MaxEnt": "irl.maxent",
     "Method": "irl.method",
+    "Mixture": "irl.types",
     "Occupancy": "inputs.occupancy",
     "Outcome": "drivers.sweeping.measures",
     "Posterior": "irl.posterior",
@@ -63,6 +66,8 @@ _HOMES = {
     "Problem": "irl.method",
     "RewardFunction": "irl.rewards",
     "Strategy": "exploration.strategies",
+    "Subjects": "irl.types",
+    "Switching": "irl.types",
     "Timescale": "planning.timescale",
     "counterfactual": "drivers.fitting.counterfactual",
     "cross_validate": "drivers.fitting.cross_validation",
@@ -87,6 +92,7 @@ _HOMES = {
     "sweep": "drivers.sweeping.sweep",
     "sweep_cell": "drivers.sweeping.sweep",
     "transfer": "drivers.transferring",
+    "with_memory": "drivers.remembering",
 }
 __all__ = [
     "LP",
@@ -101,6 +107,7 @@ __all__ = [
     "Knowledge",
     "MaxEnt",
     "Method",
+    "Mixture",
     "Occupancy",
     "Outcome",
     "Posterior",
@@ -108,6 +115,8 @@ __all__ = [
     "Problem",
     "RewardFunction",
     "Strategy",
+    "Subjects",
+    "Switching",
     "Timescale",
     "baseline",
     "counterfactual",
@@ -138,6 +147,7 @@ __all__ = [
     "sweep_cell",
     "theory",
     "transfer",
+    "with_memory",
 ]  # fmt: skip
 
 

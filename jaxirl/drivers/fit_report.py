@@ -26,9 +26,10 @@ _VERDICTS = {
 
 
 def timescale(result: xr.Dataset) -> str:
+    """The candidates' main dimension."""
     require("score" in result, "expected a result of cross_validate")
-    if "timescale" in result.dims:
-        return "timescale"
+    for name in {"timescale", "types", "spread"} & set(result.dims):
+        return name
     by_discount = "best_horizon" not in result or ("discount" in result.dims and "horizon" not in result.dims)
     return "discount" if by_discount else "horizon"
 
@@ -58,6 +59,10 @@ def tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
     if "policy" in result:
         names = ["policy", "reward", "reward_low", "reward_high", "decisions", "information_gain"]
         written["policy.csv"] = _tidy(result, names)
+    if "membership" in result:
+        written["membership.csv"] = (
+            result["membership"].reset_coords(drop=True).to_pandas().add_prefix("type ").reset_index()
+        )
     if "weights" in result:
         written["weights.csv"] = _tidy(result, ["weights", "weights_se", "weights_low", "weights_high", "prior_share"])
     return written
@@ -95,6 +100,14 @@ def _verdict(result: xr.Dataset, settings: dict[str, Any]) -> Iterator[str]:
         f"Held-out {settings['score']}: {best:,.1f}; behaviour cloning {float(result['cloning_score']):,.1f};"
         f" uniform policy {float(result['uniform_score']):,.1f}."
     )
+    if result.get("memory_wins", False):
+        yield (
+            f"Counts that remember the last {_count(int(result['memory_length']), 'action', '', '').strip()} score"
+            f" {float(result['memory_score']):,.1f}, which is better. Try a model with memory (--memory), with several"
+            " types of agent (--method mixture), or with intentions that change (--method switching)."
+        )
+    elif result.get("verdict") == checks.WORSE:
+        yield "Try more features, several types of agent (--method mixture), or memory (--memory)."
     if "misfit_p" in result and result["misfit_p"] < _MISFIT:
         worst = result["state"].values[
             np.argsort(-result["misfit"].values)[: min(int((result["misfit"] > 0).sum()), 3)]
@@ -156,6 +169,16 @@ def _timescale(result: xr.Dataset) -> Iterator[str]:
     if x == "timescale":
         yield f"Best: {result['best_timescale'].item()}. Plausible: {'; '.join(tried[plausible])}."
         return
+    if x in ("types", "spread"):
+        chosen = f"{'Types' if x == 'types' else 'Spread of the subjects'}: {result[f'best_{x}'].item():g}"
+        yield chosen + (f", the least that is plausible among {_listed(tried)}." if len(tried) > 1 else ".")
+        if "transition" in result:
+            yield (
+                "Chance of each type lasting a step: "
+                + _listed(f"{x:.3g}" for x in np.diagonal(result["transition"]))
+                + "."
+            )
+        return
     line = f"Best {x}: {result[f'best_{x}'].item():g}. Plausible: {_runs(tried, plausible)}."
     if f"{x}_low" in result:
         line += f" 95% interval: {float(result[f'{x}_low']):.4g} to {float(result[f'{x}_high']):.4g}."
@@ -166,9 +189,18 @@ def _timescale(result: xr.Dataset) -> Iterator[str]:
 
 
 def _weights(result: xr.Dataset, settings: dict[str, Any]) -> Iterator[str]:
+    for dim in {"type", "subject"} & set(result.get("reward", result["decisions"]).dims):
+        for at in range(min(result.sizes[dim], _LISTED)):
+            own = result.isel({dim: at})
+            facts = [f"{dim.title()} {own[dim].item()}"] + (
+                [f"{float(own['share']):.0%} of the log"] if "share" in own else []
+            )
+            yield ", ".join([*facts, f"discount {float(own.get('learned_discount', own['best_discount'])):.3g}."])
+            yield from _weights(own, settings)
+        return
     if "feature" not in result.coords:
         return
-    weights = estimates(result)[: result.sizes["feature"]].drop(columns=["z", "p"])
+    weights = estimates(result)[: result.sizes["feature"] + ("discount_se" in result)].drop(columns=["z", "p"])
     largest = weights.iloc[np.sort(np.argsort(-weights["estimate"].abs().to_numpy())[:_LISTED])].dropna(
         axis=1, how="all"
     )

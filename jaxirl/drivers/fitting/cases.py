@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxirl.drivers import batches, padding
 from jaxirl.drivers.batches import Batch, Batched
+from jaxirl.drivers.fitting import reuse
 from jaxirl.drivers.gathering import with_logs
 from jaxirl.errors import require, require_choice
 from jaxirl.identity import ByValue
@@ -22,6 +23,8 @@ from jaxirl.irl.maxent import MaxEnt
 from jaxirl.irl.method import Method, Problem
 from jaxirl.irl.posterior import Posterior
 from jaxirl.irl.priors import Penalty, Prior
+from jaxirl.irl.rewards import RewardFunction, summed_weights
+from jaxirl.irl.types import Mixture, Subjects, Switching
 from jaxirl.limits import require_memory
 from jaxirl.model.dynamics import Dynamics, alike
 from jaxirl.planning.timescale import DEADLINE, DISCOUNTED, Timescale
@@ -29,7 +32,18 @@ from jaxirl.runtime.jobs import Indices, Job, Keep, Outputs
 from jaxirl.shapes import ByFeature, Cell, Floats, HostArray, Numbers, flip
 
 METHODS: dict[str, Method] = {
-    method.name: method for method in (LP.paper(), LP(), MaxEnt.paper(), MaxEnt(), Posterior(), Cloning())
+    method.name: method
+    for method in (
+        LP.paper(),
+        LP(),
+        MaxEnt.paper(),
+        MaxEnt(),
+        Posterior(),
+        Cloning(),
+        Mixture(),
+        Switching(),
+        Subjects(),
+    )
 }
 
 DISCOUNTS = (*(step / 20 for step in range(1, 20)), 0.99)
@@ -201,8 +215,13 @@ class Case:
         laid = {id(mdp): kernel_features(mdp, method) for mdp in dict.fromkeys(mdp for mdp, _ in pairs)}
         if len({each is None for each in laid.values()}) > 1:  # only some are one-hot
             laid = {id(mdp): np.ascontiguousarray(mdp.features.T) for mdp, _ in pairs}
+        first = pairs[0][0]
+        if first.history is not None and first.features is None:
+            places, count = first.history.nested()
+            if nested := method.with_reward(RewardFunction(summed_weights, np.zeros(count))):
+                method, laid = nested, dict.fromkeys(laid, np.ascontiguousarray(places.T, float))
         own = getattr(models[0], "features", None)
-        replaced = own is not None and not np.array_equal(own, pairs[0][0].features)
+        replaced = own is not None and not np.array_equal(own, first.features)
         return [cls(mdp, demos, method, laid[id(mdp)], models[0] is None, replaced) for mdp, demos in pairs]
 
     @property
@@ -248,3 +267,10 @@ def with_counts(
 
 def keeping(wanted: Callable[[str], Any]) -> Keep:
     return lambda chunk, _: {key: values for key, values in chunk.items() if wanted(outputs.parse(key)[0])}
+
+
+def source_of_features(case: Case) -> str | None:
+    """`transfer` takes a new model's own features only if the fit did not set its model's aside."""
+    if case.mdp.features is None or not case.method.uses_features:
+        return None
+    return "replaced" if case.replaced_features else "model" if case.method.linear else reuse.digest(case.mdp.features)

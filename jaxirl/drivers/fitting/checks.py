@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from scipy import sparse
 from scipy.special import chdtrc
@@ -10,7 +11,7 @@ from scipy.special import chdtrc
 from jaxirl.drivers.fitting.held_out import exceeds, paired_error
 from jaxirl.drivers.fitting.splitting import Split
 from jaxirl.inputs.demonstrations import Demonstrations
-from jaxirl.shapes import Floats, flip
+from jaxirl.shapes import Floats, HostArray, flip
 
 NO_BETTER, WORSE, SAME, BETTER = (
     "no better than chance",
@@ -18,6 +19,8 @@ NO_BETTER, WORSE, SAME, BETTER = (
     "as good as cloning",
     "better than cloning",
 )
+_LONGEST_MEMORY = 6
+_BACKING = 16  # pseudo-counts of the shorter history
 _GROUPS = 200
 _FEWEST_GROUPS = 5
 
@@ -30,6 +33,37 @@ def verdict(ours: Floats, cloning: Floats, uniform: Floats) -> dict[str, Any]:
     for name, scores in (("cloning", cloning), ("uniform", uniform)):
         variables |= {f"{name}_score": scores.sum(), f"{name}_score_se": paired_error(ours, scores)}
     return variables
+
+
+def against_counts(ours: Floats, demos: Demonstrations, allowed: HostArray, split: Split) -> dict[str, Any]:
+    """The verdict, and the score of counts that also remember the last actions, for as long as one more helps.
+
+    Each longer history starts from the shorter one's frequencies.
+    """
+    trained, n_actions = split.training()[:, demos.episode] * demos.weights, len(demos.actions)
+    chances = np.tile(1 / allowed.sum(1)[demos.state_code], (split.n_folds, 1))
+    starts, place = np.cumsum(demos.lengths) - demos.lengths, demos.state_code.astype(np.int64)
+
+    def held_out() -> Floats:
+        return split.tested(np.add.reduceat(np.log(chances) * demos.weights, starts, 1))
+
+    scores = [held_out()]
+    for lag in range(_LONGEST_MEMORY + 1):
+        if lag:
+            place = pd.factorize(place * (n_actions + 1) + (np.roll(demos.action_code, lag) + 1) * (demos.step >= lag))[
+                0
+            ]
+        choice, smoothing = place * n_actions + demos.action_code, _BACKING if lag else 1
+        for chance, weight in zip(chances, trained, strict=True):
+            chance[:] = (np.bincount(choice, weight)[choice] + smoothing * chance) / (
+                np.bincount(place, weight)[place] + smoothing
+            )
+        if (score := held_out()).sum() <= scores[-1].sum() and lag:
+            break
+        scores.append(score)
+    variables = {"memory_score": scores[-1].sum(), "memory_score_se": paired_error(ours, scores[-1])}
+    variables |= {"memory_length": len(scores) - 2, "memory_wins": exceeds(scores[-1], ours) & (len(scores) > 2)}
+    return variables | verdict(ours, scores[1], scores[0])
 
 
 def misfit(demos: Demonstrations, split: Split, policy: xr.DataArray) -> dict[str, Any]:

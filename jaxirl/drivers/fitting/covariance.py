@@ -69,19 +69,26 @@ class Sample:
         usual = (averaging @ np.reshape(moved, (-1, len(pair))).T)[pair].T.reshape(np.shape(moved))
         return np.asarray((usual - moved) * share)
 
+    def unseen_outcomes(self, responses: Floats, ahead: Floats) -> Floats:
+        """The gradient's noise from pairs with no known outcome, whose guess may be off by all the values' range."""
+        size = int(np.prod(responses.shape[-2:]))
+        tries = np.bincount(self.place % size, self.totals * (self.following != CUT_OFF), size)
+        moved = (responses * np.ptp(ahead, axis=-1)[:, None, :, None, None]).sum(2).reshape(*responses.shape[:2], size)
+        return _gram(moved, (tries == 0) / 3)  # the mean square of a uniform share of it
+
 
 def _gram(rows: Floats, weights: Floats) -> Floats:
     return np.asarray((rows * weights) @ rows.mT)
 
 
-def _diagonal(matrices: Any) -> Any:
+def diagonal(matrices: Any) -> Any:
     return np.einsum("...ii->...i", matrices)
 
 
 def with_ridge(precision: Floats, share: float) -> tuple[Floats, Floats]:
     """A diagonal just above rounding holds still what neither the data nor the prior identify."""
-    diagonal = _diagonal(precision)
-    ridge = share * (diagonal + diagonal.mean(-1, keepdims=True)) + 1e-30
+    sizes = diagonal(precision)
+    ridge = share * (sizes + sizes.mean(-1, keepdims=True)) + 1e-30
     return precision + ridge[..., None] * np.eye(ridge.shape[-1]), ridge
 
 
@@ -102,6 +109,9 @@ def errors(sample: Sample, kind: str, parts: Outputs) -> Outputs:
     counted = kind == "clustered" or (kind == "auto" and sample.clusters >= FEWEST_CLUSTERS)
     model_noise, products = _gram(moved, sample.totals), _gram(logged, sample.totals)
     noise = sample.clustered(logged + moved) if counted else fisher + model_noise
+    if "_responses" in parts:
+        unseen = sample.unseen_outcomes(parts["_responses"], parts["_ahead"])
+        noise, model_noise = noise + unseen, model_noise + unseen
 
     free = np.s_[:, : (size := scores.shape[1] - ("_learned_discount" not in parts)), :size]
     precision, ridge = with_ridge(((fisher if kind == "information" else products) + prior)[free], share)
@@ -115,7 +125,7 @@ def errors(sample: Sample, kind: str, parts: Outputs) -> Outputs:
         excess, directions = np.linalg.eigh(bread @ noise[free] @ bread.mT - spread)
         spread = spread + _gram(directions, np.maximum(excess, 0)[:, None])
     covariance, variance = plain @ spread @ plain.mT, (plain**2).sum(-1)
-    error = np.where(ridge * variance < 1e-4, np.sqrt(np.abs(_diagonal(covariance))), np.inf)
+    error = np.where(ridge * variance < 1e-4, np.sqrt(np.abs(diagonal(covariance))), np.inf)
     gain = (policy * ((plain.mT @ scores[:, :size]) ** 2).sum(1).reshape(policy.shape)).sum(2).max(1)
 
     n = units.shape[1]
@@ -139,8 +149,8 @@ def design_effects(noise: Floats, information: Floats, share: float) -> Floats:
     """The factor by which clusters and an estimated model inflate the likelihood ratio of each parameter."""
     information, ridge = with_ridge(information, share)
     bread: Floats = np.linalg.inv(information).astype(float)
-    ratio = _diagonal(bread @ noise @ bread) / _diagonal(bread)
-    return np.where(ridge * _diagonal(bread) < 1e-4, np.maximum(ratio, 1), 1)
+    ratio = diagonal(bread @ noise @ bread) / diagonal(bread)
+    return np.where(ridge * diagonal(bread) < 1e-4, np.maximum(ratio, 1), 1)
 
 
 def unidentified(fisher: Floats, units: Floats) -> Floats:

@@ -16,6 +16,7 @@ from jaxirl.drivers.fitting.held_out import LIKELIHOOD, HeldOut, paired_error
 from jaxirl.drivers.fitting.intervals import Winner
 from jaxirl.drivers.fitting.splitting import Split
 from jaxirl.drivers.gathering import as_demonstrations
+from jaxirl.drivers.mixing import fitting as mixed
 from jaxirl.drivers.pooling import fitting as pooled
 from jaxirl.drivers.pooling.pool import Pool, is_pooled, models_of
 from jaxirl.errors import InputError, require, require_count
@@ -23,6 +24,7 @@ from jaxirl.files.results import to_json
 from jaxirl.inputs.tables import Names
 from jaxirl.irl.method import Method
 from jaxirl.irl.priors import FEW_WEIGHTS
+from jaxirl.irl.types import Several
 from jaxirl.numerics.status import Status
 from jaxirl.planning.timescale import DISCOUNTED, Timescale
 from jaxirl.runtime.options import Options, Runtime
@@ -67,7 +69,10 @@ def cross_validate(
     runtime, chosen = Runtime.of(options), cases.as_method(method)
     require(held_out is None or folds is None, "give folds or a held-out log, not both")
     require_count("bootstrap", bootstrap, 0)
-    logs = [as_demonstrations(log, cluster) for log in ([demos] if held_out is None else [demos, held_out])]
+    logs = [
+        as_demonstrations(log, cluster, getattr(chosen, "by", None))
+        for log in ([demos] if held_out is None else [demos, held_out])
+    ]
     if is_pooled(dynamics, logs[0]):
         require(not bootstrap, "goals and contexts have no bootstrap; their intervals are clustered by episode")
         if logs[0].goal is None and discount is None and horizon is None and timescales is None:
@@ -81,6 +86,9 @@ def cross_validate(
         return pooled.cross_validate(batch, [replace(each, pool=pool) for each in whole], split, whole)
     require(timescales is None, "timescales are for goals and contexts; give discount or horizon")
     case, *tested = Case.listed([dynamics] * len(logs), logs, chosen, features, discount)
+    if isinstance(chosen := case.method, Several):
+        require(not bootstrap, f"{chosen.name} has no bootstrap; its intervals come from the Hessian")
+        return mixed.cross_validate(case, tested[0] if tested else None, discount, horizon, prior, folds, seed, runtime)
     searching = discount is None and horizon is None and DISCOUNTED in chosen.timescales
     if discount is None and horizon is None:
         discount, horizon = (cases.DISCOUNTS, None) if searching else (None, cases.HORIZONS)
@@ -126,6 +134,9 @@ def cross_validate(
     variables["best_score"] = scores.totals[best]
     variables["flat"] = bool(variables["plausible"].size > 1 and variables["plausible"].all())
     variables |= checks.verdict(scores.by_unit[best], *held.baselines())
+    if held.kind == LIKELIHOOD and case.demos.n_episodes < len(case.demos):
+        counted = checks.against_counts(scores.by_unit[best], held.case.demos, case.mdp.dynamics.allowed, held.split)
+        variables |= {name: x for name, x in counted.items() if name.startswith("memory")}
     if refit["converged"]:
         if case.features is not None and case.n_weights < FEW_WEIGHTS and held.kind == LIKELIHOOD:
             variables |= checks.misfit(case.demos, split, refit["policy"])

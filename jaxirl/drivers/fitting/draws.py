@@ -89,7 +89,7 @@ def drawn_models(mdp: MDP, log: Demonstrations, count: int, seed: int) -> list[M
         rewards=None,
         cluster=None,
         context=None,
-        contexts=None,
+        subject=None,
     )
     copies = np.random.default_rng([seed, 1]).gamma(totals, size=(count, len(totals)))
     labels = {"states": mdp.states, "actions": mdp.actions}

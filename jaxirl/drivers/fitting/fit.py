@@ -15,8 +15,10 @@ from jaxirl.drivers.fitting import cases, covariance, profile, reuse
 from jaxirl.drivers.fitting.cases import Case, FitKernel, Settings
 from jaxirl.drivers.fitting.covariance import Sample
 from jaxirl.drivers.gathering import as_demonstrations
+from jaxirl.drivers.mixing import fitting as mixed
 from jaxirl.drivers.pooling import fitting as pooled
 from jaxirl.drivers.pooling.pool import Pool, is_pooled, models_of
+from jaxirl.drivers.remembering import history_variables
 from jaxirl.errors import finite_array, require, require_choice
 from jaxirl.files.agents import Agent
 from jaxirl.identity import description
@@ -27,6 +29,7 @@ from jaxirl.inputs.occupancy import Occupancy
 from jaxirl.inputs.tables import Names, is_table
 from jaxirl.irl.method import Method
 from jaxirl.irl.outputs import by_name, extra_outputs
+from jaxirl.irl.types import Several
 from jaxirl.planning.timescale import LOOKAHEAD
 from jaxirl.runtime.jobs import Indices, Keep, Outputs, joined
 from jaxirl.runtime.options import Options, Runtime
@@ -77,8 +80,8 @@ def fit(
     [-1.0, 1.0]
     """
     chosen, batch = cases.as_method(method), Batch()
-    if is_table(demos):
-        demos, cluster = as_demonstrations(demos, cluster), None
+    if is_table(demos) or isinstance(chosen, Several):
+        demos, cluster = as_demonstrations(demos, cluster, getattr(chosen, "by", None)), None
     if is_pooled(dynamics, demos):
         demos = as_demonstrations(demos, cluster)
         require(
@@ -93,6 +96,10 @@ def fit(
             None if start is None else start.values,
             standard_errors,
         )
+    if isinstance(chosen, Several):
+        require(initial is None, f"{chosen.name} starts from restarts of its own")
+        (case,) = Case.listed([dynamics], [demos], chosen, features, discount)
+        return mixed.fit(case, discount, horizon, prior, standard_errors, Runtime.of(options))
     inputs = [dynamics, demos]
     for item in inputs:
         if isinstance(item, list | tuple):
@@ -104,7 +111,7 @@ def fit(
     settings = cases.candidates(batch, chosen, discount, horizon, prior)
     if initial is not None:
         require(chosen.uses_features, f"{chosen.name} has no weights to start from")
-        names = _weight_names(listed[0]) if chosen.linear else None
+        names = _weight_names(listed[0]) if listed[0].method.linear else None
         settings["initial"] = _initial(batch, names, listed[0].n_weights, initial)
     return fit_cases(listed, batch, settings, Runtime.of(options), standard_errors)
 
@@ -212,6 +219,7 @@ def fit_cases(
         variables["decisions"] = xr.Variable("state", first.demos.total(first.demos.state_code, mdp.dynamics.n_states))
         if first.estimated:
             variables["seen_pairs"] = xr.Variable((), seen_pairs(first.demos, mdp.dynamics))
+    variables |= history_variables(mdp.history)
     coords = batch.coords | batches.scalar_coords(settings)
     if method.linear and any("feature" in variable.dims for variable in variables.values()):
         coords["feature"] = _weight_names(first)
@@ -219,7 +227,7 @@ def fit_cases(
     if "reward" in variables and (mdp.dynamics.ended is not None or mdp.dynamics.permitted is not None):
         variables["reward_known"] = _reward_known(listed, variables["reward"].dims[-1] == "action")
     record = {"method": method.name, "options": description(method), "estimated_model": first.estimated}
-    record |= {"features": _source_of_features(first), "prior": cases.prior_name(settings)}
+    record |= {"features": cases.source_of_features(first), "prior": cases.prior_name(settings)}
     record |= {"errors": kind} if error_bytes else {}
     result = batches.dataset("fit", variables, coords, mdp, record, runtime)
     agent = Agent(method.temperature, kernel.timescale.kind, method.extra_backups)
@@ -254,13 +262,6 @@ def _errors(listed: Sequence[Case], kernel: FitKernel, batch: Batch, settings: S
         return wanted(joined(parts) | outputs, indices)
 
     return keep
-
-
-def _source_of_features(case: Case) -> str | None:
-    """`transfer` takes a new model's own features only if the fit did not set its model's aside."""
-    if case.mdp.features is None or not case.method.uses_features:
-        return None
-    return "replaced" if case.replaced_features else "model" if case.method.linear else reuse.digest(case.mdp.features)
 
 
 def _reward_known(listed: Sequence[Case], by_action: bool) -> xr.Variable:

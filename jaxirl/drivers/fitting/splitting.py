@@ -66,6 +66,10 @@ class Split:
         """`[units, size]`: the weight of each unit's decisions in each place."""
         return sparse.csr_array(self.members @ demos.by_episode(places, size))
 
+    def tested(self, by_episode: Floats) -> Floats:
+        """Each held-out unit's score, in the order of the folds, from every fold's scores `[folds, episodes]`."""
+        return np.concatenate([self.members[self.fold == fold] @ scores for fold, scores in enumerate(by_episode)])
+
     def training(self) -> Floats:
         """`[folds, episodes]`: how many times each episode counts without each fold."""
         return np.asarray((self.fold != np.arange(self.n_folds)[:, None]).astype(float) @ self.members)
@@ -118,7 +122,7 @@ def _digests(demos: Demonstrations, starts: Codes, counted: bool) -> NDArray[np.
         rounded(by_pair).ravel(),
     )
     position = [demos.step] if counted else [demos.step, rounded(demos.weights)]
-    setting = [codes for codes in (demos.goal, demos.context) if codes is not None]
+    setting = [codes for codes in (demos.goal, demos.context, demos.subject) if codes is not None]
     content = np.add.reduceat(_mixed(demos.pair, demos.next_code + 2, *position, *setting), starts)
     outline = np.add.reduceat(_mixed(shape[demos.pair], by_state[demos.next_code], *position), starts)
     return np.stack([content, outline])

@@ -17,7 +17,7 @@ from jaxirl.errors import require
 from jaxirl.files.agents import Agent
 
 _MOST_COLUMNS = 50
-_ERRORS = {"scores": "outer product of scores", "information": "Fisher information"}
+_ERRORS = {"scores": "outer product of scores", "information": "Fisher information", "hessian": "Hessian"}
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,9 @@ def estimates(fit: xr.Dataset) -> pd.DataFrame:
         discount = fit["learned_discount" if "learned_discount" in fit else "best_discount"]
         table.loc["(discount)"] = [float(discount), float(fit.get("discount_se", np.nan))]
     count, reach = len(names), float(profile.critical(fit))
-    frequentist = np.append(~rests_on_prior(fit) if "prior_share" in fit else [False] * count, False)[: len(table)]
+    frequentist = np.append(~rests_on_prior(fit) if "prior_share" in fit else ["share" in fit] * count, False)[
+        : len(table)
+    ]
     table["z"] = (table["estimate"] / table["se"]).where(frequentist & np.isfinite(table["se"]))
     table["p"] = 2 * stdtr(min(float(fit.get("clusters", np.inf)), 1e9) - 1, -table["z"].abs())
     for side, sign in (("low", -1), ("high", 1)):
@@ -96,6 +98,8 @@ def _facts(fit: xr.Dataset) -> dict[str, str]:
         facts["decisions"] = f"{float(fit['decisions'].sum()):,.10g}"
     if "log_likelihood" in fit:
         facts["log-likelihood"] = f"{float(fit['log_likelihood']):,.3f}"
+    if "share" in fit:
+        facts["share"] = f"{float(fit['share']):.3f}"
     if "verdict" in fit:
         facts["held out"] = str(fit["verdict"].item())
     return facts | {"status": str(fit.get("fit_status", fit["status"]).item())}
