@@ -1,5 +1,6 @@
 """`jaxirl fit` and `jaxirl example`."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -38,6 +39,7 @@ def fit(
     next_state: Annotated[list[str] | None, option("The column of next states.", "COLUMN")] = None,
     goal: Annotated[list[str] | None, option("The column of the states that episodes are bound for.", "COLUMN")] = None,
     context: Annotated[str | None, option("The column of contexts.", "COLUMN")] = None,
+    subject: Annotated[list[str] | None, option("The column of subjects, for mixture and subjects.", "COLUMN")] = None,
     ended: Annotated[
         str | None, option("The column that is true where an episode ended, not merely stopped.", "COLUMN")
     ] = None,
@@ -67,7 +69,16 @@ def fit(
         str | None, option("Of the log's spreadsheet. [default: the one with the columns]", "NAME")
     ] = None,
     check_steps: Annotated[bool, option("Refuse steps that the model forbids.")] = True,
-    method: Annotated[str, option("maxent, posterior, lp, lp-paper or maxent-paper.", "NAME")] = "maxent",
+    method: Annotated[
+        str, option("maxent, posterior, mixture, switching, subjects, lp, lp-paper or maxent-paper.", "NAME")
+    ] = "maxent",
+    types: Annotated[list[str] | None, option("Numbers of types to try. [default: 1 to 4]", "N")] = None,
+    share: Annotated[list[str] | None, option("A feature whose weight all types or subjects share.", "NAME")] = None,
+    own_discounts: Annotated[
+        bool, option("Learn a discount for each type or subject.", None, "--own-discounts")
+    ] = False,
+    memory: Annotated[int, option("How many of the last actions the reward may depend on.", "N")] = 0,
+    memory_states: Annotated[int, option("The same for states.", "N")] = 0,
     discount: common.Discounts = None,
     horizon: common.Horizons = None,
     deadline: Annotated[list[str] | None, option("With goals: the most decisions, as candidates.", "N")] = None,
@@ -89,16 +100,16 @@ def fit(
     """Find what a logged agent wants, how far ahead it looks, and how sure that is."""
     from jaxirl import plot
     from jaxirl.drivers import fit_report
-    from jaxirl.drivers.fitting.cases import as_method
     from jaxirl.drivers.fitting.cross_validation import cross_validate
     from jaxirl.drivers.fitting.summary import summary
     from jaxirl.drivers.recording import Run, recorded
+    from jaxirl.drivers.remembering import with_memory
     from jaxirl.errors import require
     from jaxirl.files.ownership import OwnFiles
     from jaxirl.planning.timescale import DEADLINE, LOOKAHEAD, Timescale
 
     several = {"state": state, "action": action, "episode": episode, "next_state": next_state, "ignore": ignore}
-    several |= {"cluster": cluster, "goal": goal}
+    several |= {"cluster": cluster, "goal": goal, "subject": subject}
     columns = {role: common.one_or_all(names) for role, names in several.items()}
     columns |= {"ended": ended, "step": step, "weight": weight, "chosen": chosen, "context": context, "sheet": sheet}
     form: dict[str, Any] = {"encoding": encoding, "separator": separator, "decimal": decimal}
@@ -123,6 +134,11 @@ def fit(
         demos, tested, table = read.log(log), read.log(held_out), read.features(features)
         mdp = {name: read.model(path, [demos, tested], table) for name, path in contexts.items()}
         mdp = mdp or read.model(model, [demos, tested], table)
+    if memory or memory_states:
+        require(model, "memory needs --model")
+        mdp, table = with_memory(mdp, actions=memory, states=memory_states, features=table), None
+    agents = {"types": common.numbers("types", types, int), "shared": share, "own_discounts": own_discounts or None}
+    fitter = _configured(method, {name: value for name, value in agents.items() if value})
     choices: dict[str, Any] = {
         "discount": common.numbers("discount", discount),
         "horizon": common.numbers("horizon", horizon, int),
@@ -134,7 +150,15 @@ def fit(
     files = {"log": log, "model": model, "features": features, "held-out log": held_out}
     files |= {"network": network, "coordinates": coordinates} | {f"model of {name}": x for name, x in contexts.items()}
     deadlines = common.numbers("deadline", deadline, int)
-    spec = Run("fit", precision, {"method": method, "deadline": deadlines} | read.settings() | choices, files)
+    spec = Run(
+        "fit",
+        precision,
+        {"method": method, "deadline": deadlines, "memory": memory or None, "memory states": memory_states or None}
+        | agents
+        | read.settings()
+        | choices,
+        files,
+    )
     require(demos.goal is not None or not deadlines, "--deadline is for trips with goals")
     if demos.goal is not None and (deadlines or choices["horizon"]):  # these are rivals, not a grid
         rivals = [Timescale(each) for each in choices["discount"] or [1.0]]
@@ -142,16 +166,16 @@ def fit(
             rivals += [Timescale(1.0, each, kind) for each in horizons or ()]
         choices |= {"discount": None, "horizon": None, "timescales": rivals}
     choices = choices | {"prior": choices["prior"] or "own", "held_out": tested}
-    if bootstrap is None and as_method(method).takes_prior:  # it has intervals of its own
+    if bootstrap is None and fitter.takes_prior:  # it has intervals of its own
         choices |= {"bootstrap": 0, "intervals": True}
     folder = out or Path("results/fit")
     with common.runtime_options(device, precision, workers, scheduler) as options:
-        run = partial(cross_validate, mdp, demos, method, features=table, progress=True, **choices, **options)
+        run = partial(cross_validate, mdp, demos, fitter, features=table, progress=True, **choices, **options)
         result = recorded(folder, spec, overwrite, lambda _: run(), fit_report.tables)
     texts = {"report.txt": fit_report.describe(result)}
     typer.echo(texts["report.txt"])
     if "weights" in result and "feature" in result.coords:
-        estimates = summary(result)
+        estimates = summary(result.isel(subject=slice(50), missing_dims="ignore"))
         texts |= {"weights.html": estimates.to_html(), "weights.tex": estimates.to_latex()}
     for name, text in texts.items():
         OwnFiles(folder).add(name, partial(Path.write_text, data=text + "\n", encoding="utf-8"))
@@ -161,10 +185,22 @@ def fit(
         )
     drawn = {plot.held_out: result["score"].size > 1 or demos.goal is None, plot.reward: "reward" in result}
     drawn |= {plot.policy: "policy" in result and "context" not in result.dims}
+    drawn |= {plot.membership: "membership" in result}
     figures = {draw.__name__: partial(draw, result) for draw, wanted in drawn.items() if wanted}
     if network and result["fit_converged"]:
         figures |= write_flows(folder, flows_of_trips(result, demos))
     common.finish(folder, figures)
+
+
+def _configured(name: str, settings: dict[str, Any]) -> Any:
+    from jaxirl.drivers.fitting.cases import as_method
+    from jaxirl.errors import require
+
+    method: Any = as_method(name)
+    for setting in settings:
+        flag = {"shared": "share"}.get(setting, setting.replace("_", "-"))
+        require(hasattr(method, setting), f"--{flag} is not for {name}; use --method mixture or switching")
+    return replace(method, **settings) if settings else method
 
 
 def example(

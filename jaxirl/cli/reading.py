@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-_COLUMNS = "state action episode next_state goal context ignore cluster ended step weight chosen sheet".split()  # noqa: SIM905
+_COLUMNS = "state action episode next_state goal context subject ignore cluster ended step weight chosen sheet".split()  # noqa: SIM905
 _FORM = ("encoding", "separator", "decimal")
 
 
@@ -48,7 +48,7 @@ class Reading:
         from jaxirl.inputs.networks import read_trips
 
         named = {name: column for name, column in self.log_columns.items() if column}
-        for name in set(named) & {"action", "next_state", "goal", "ended", "chosen"}:
+        for name in set(named) & {"action", "next_state", "goal", "ended", "chosen", "subject"}:
             require(False, f"--{name.replace('_', '-')} is for a log of decisions, and --network takes trips as places")
         roles: dict[str, Any] = {"trip": named.pop("episode", None), "place": named.pop("state", None)}
         return path and read_trips(path, network, check_labels=self.check_labels, **roles, **named, **self.form)

@@ -163,6 +163,41 @@ def first_environments(grid: Any) -> list[Any]:
     return [task.mdp(task.key(seed, 0)) for task in tasks] if set(settings["task"]) <= set(envs.TASKS) else []
 
 
+def _rewarding(grid: Any, task: str) -> list[str]:
+    from jaxirl.drivers.fitting.cases import METHODS
+
+    names = grid["algorithm"].values.tolist()
+    return [x for x in names if METHODS[x].uses_model and grid["converged"].sel(task=task, algorithm=x).any()]
+
+
+def _learned(grid: Any, task: str, name: str) -> Any:
+    """The first environment's fit on a modest amount of data, with the settings that were best there."""
+    import json
+
+    from jaxirl import plot
+    from jaxirl.drivers.fitting.cases import METHODS
+    from jaxirl.drivers.fitting.fit import fit
+    from jaxirl.drivers.sweeping.results import one_method
+    from jaxirl.drivers.sweeping.sweep import sweep_cell
+
+    errors = one_method(grid.sel(task=task), name)["error_count"].isel(seed=0, missing_dims="ignore")
+    if "coverage" in errors.dims:
+        errors = errors.dropna("coverage", how="all")
+        errors = errors.isel(coverage=(errors.sizes["coverage"] - 1) // 3)
+    errors = errors.mean("environment")
+    best = errors.isel(errors.fillna(float("inf")).argmin(errors.dims)) if errors.ndim else errors
+    chosen = {key: best[key].item() for key in ("discount", "horizon", "prior") if key in best.coords}
+    chosen = {
+        key: x for key, x in chosen.items() if x != float("inf") and (key != "prior" or METHODS[name].takes_prior)
+    }
+    walk = int(chosen["horizon"]) if METHODS[name].on_walks else None
+    where = {"coverage": best["coverage"].item(), "seed": int(grid["seed"].values.flat[0])}
+    mdp, demos = sweep_cell(task, size=json.loads(grid.attrs["settings"])["size"], walk=walk, **where)
+    figure = plot.grid(fit(mdp, demos, name, standard_errors=False, **chosen), mdp)
+    figure.suptitle(", ".join([name, *(f"{key} {x}" for key, x in (where | chosen).items())]), fontsize=10)
+    return figure
+
+
 def figures(grid: Any) -> dict[str, Any]:
     from jaxirl import plot
 
@@ -170,6 +205,7 @@ def figures(grid: Any) -> dict[str, Any]:
     for task, mdp in zip(grid["task"].values, first_environments(grid), strict=False):
         if mdp.dynamics.n_states <= 2_500:  # beyond that the arrows are too small to see
             drawn[f"maps_{task}"] = partial(plot.task_maps, mdp)
+            drawn |= {f"learned_{task}_{name}": partial(_learned, grid, task, name) for name in _rewarding(grid, task)}
     if (
         "oracle_error_count" in grid
         and grid["oracle_error_count"].notnull().any(set(grid["oracle_error_count"].dims) - {"algorithm"}).all()

@@ -12,6 +12,12 @@ from jaxirl.errors import require
 from jaxirl.plot import canvas
 from jaxirl.plot.canvas import BLUE, GREEN, GREY, ORANGE, label, label_ticks, panels, text
 
+_BASELINES = {
+    "cloning_score": ("cloning", GREEN, "--"),
+    "memory_score": ("counts with memory", canvas.PURPLE, "-."),
+    "uniform_score": ("uniform policy", GREY, ":"),
+}
+
 
 def held_out(result: xr.Dataset) -> Figure:
     """A cross-validation's held-out curve beside the baselines, and in close-up with paired standard errors."""
@@ -25,8 +31,20 @@ def held_out(result: xr.Dataset) -> Figure:
         for axis in (wide, close):
             label_ticks(axis.xaxis, scores[x].values, rotation=45, ha="right")
     wide.plot(at, score, ".-", color=BLUE, label=text(json.loads(result.attrs["settings"])["method"]))
-    wide.axhline(float(result["cloning_score"]), color=GREEN, linestyle="--", label="behaviour cloning")
-    wide.axhline(float(result["uniform_score"]), color=GREY, linestyle=":", label="uniform policy")
+    top, reach = (
+        float(score.max()),
+        5 * max(float(score.max() - score.min()), abs(float(score.max() - result["cloning_score"]))),
+    )
+    for name, (words, colour, style) in _BASELINES.items():
+        if name in result and (name != "memory_score" or result["memory_length"]):
+            level = float(result[name])
+            near = top - level <= reach  # a far one would flatten the curve
+            wide.axhline(
+                level if near else np.nan,
+                color=colour,
+                linestyle=style,
+                label=words if near else f"{words}: {level:,.0f}",
+            )
     shortfall = score - score.max()
     close.errorbar(at, shortfall, scores["score_se"], color=BLUE, elinewidth=0.7)
     close.plot(at[plausible], shortfall[plausible], "o", color=ORANGE, markersize=5, zorder=3, label="plausible")
@@ -41,45 +59,11 @@ def held_out(result: xr.Dataset) -> Figure:
     )
     label(wide, x, f"held-out {json.loads(result.attrs['settings'])['score']}")
     label(close, x, "difference from the best", "the data cannot choose" if result["flat"] else "")
-    if x == "horizon":
+    if x in ("horizon", "types"):
         for axis in (wide, close):
             axis.xaxis.set_major_locator(MaxNLocator(integer=True))
     canvas.legend(figure, 5)
     return figure
-
-
-def reward(fit: xr.Dataset) -> Figure:
-    """The weights or the reward, with its 95% intervals, or else those of its standard errors."""
-    name = "weights" if "weights" in fit else "reward"
-    require(
-        name in fit and set(fit[name].dims) <= {"feature", "state", "action"},
-        "this figure needs one fit, with a reward",
-    )
-    if fit[name].ndim == 2:
-        return _table(fit[name], "reward", "viridis")
-    values, dim = fit[name].values, fit[name].dims[0]
-    figure, axes = panels(1, 1, width=4.6, height=1.2 + 0.16 * min(len(values), canvas.MAX_TICKS))
-    axis, at = axes[0, 0], np.arange(len(values))
-    axis.axvline(0, color=GREY, linewidth=0.8)
-    if f"{name}_low" in fit:
-        axis.hlines(at, fit[f"{name}_low"], fit[f"{name}_high"], color=BLUE, alpha=0.5)
-    elif f"{name}_se" in fit:
-        axis.hlines(at, values - 1.96 * fit[f"{name}_se"], values + 1.96 * fit[f"{name}_se"], color=BLUE, alpha=0.5)
-    axis.plot(values, at, "o", color=BLUE, markersize=4 if len(values) < 100 else 1.5)
-    label_ticks(axis.yaxis, fit[dim].values.tolist())
-    axis.set_ylim(len(values) - 0.5, -0.5)
-    label(
-        axis,
-        name.removesuffix("s") + (", with its 95% interval" if f"{name}_low" in fit or f"{name}_se" in fit else ""),
-    )
-    return figure
-
-
-def policy(fit: xr.Dataset) -> Figure:
-    """The probability of each action in each state, at the first step if that matters."""
-    table = fit["policy"].isel(step=0, missing_dims="ignore")
-    require(table.ndim == 2, "this figure needs one fit; select one with .sel")
-    return _table(table, "probability", "Blues", vmin=0, vmax=1)
 
 
 def counterfactual(result: xr.Dataset) -> Figure:
@@ -108,16 +92,4 @@ def counterfactual(result: xr.Dataset) -> Figure:
         label(axis, text(changed) if curve else "", name)
         axis.xaxis.set_visible(curve)
     canvas.legend(figure)
-    return figure
-
-
-def _table(values: xr.DataArray, name: str, colours: str, **limits: float) -> Figure:
-    figure, axes = panels(1, 1, width=6.0, height=1.8 + 0.16 * min(values.sizes["action"], canvas.MAX_TICKS))
-    axis = axes[0, 0]
-    image = axis.imshow(values.transpose("action", "state"), aspect="auto", cmap=colours, **limits)
-    axis.grid(False)
-    figure.colorbar(image, ax=axis, label=name).ax.tick_params(labelsize=8)
-    label_ticks(axis.xaxis, values["state"].values.tolist(), rotation=90)
-    label_ticks(axis.yaxis, values["action"].values.tolist())
-    label(axis, "state", "action")
     return figure

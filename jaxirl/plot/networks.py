@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.collections import LineCollection
-from matplotlib.colors import CenteredNorm, Normalize
+from matplotlib.colors import CenteredNorm, LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
 
 from jaxirl.errors import require
 from jaxirl.inputs import labels
-from jaxirl.plot.canvas import panels
+from jaxirl.plot.canvas import BLACK, BLUE, panels
+
+_BUSY = LinearSegmentedColormap.from_list("busy", ["lightgrey", BLUE, BLACK])
 
 
 def flows(result: xr.Dataset) -> Figure:
@@ -28,7 +30,7 @@ def flows(result: xr.Dataset) -> Figure:
         values, changed = result[name].values, name != "flow"
         widths = (0.15 + np.abs(values) / max(np.abs(values).max(), 1e-12)) * np.clip(60 / len(values) ** 0.5, 1, 4)
         style: dict[str, Any] = (
-            {"cmap": "coolwarm", "norm": CenteredNorm()} if changed else {"cmap": "viridis_r", "norm": Normalize(0)}
+            {"cmap": "coolwarm", "norm": CenteredNorm()} if changed else {"cmap": _BUSY, "norm": Normalize(0)}
         )
         drawn = axis.add_collection(LineCollection(list(lines), array=values, linewidths=widths, **style))
         figure.colorbar(drawn, ax=axis, shrink=0.8, label="change in trips" if changed else "trips")

@@ -17,6 +17,7 @@ from jaxirl.errors import require
 from jaxirl.inputs.mdp import MDP
 from jaxirl.plot import canvas
 from jaxirl.plot.canvas import BLUE, COLOURS, GREEN, GREY, ORANGE, band, label, panels, text, with_dims
+from jaxirl.plot.maps import arrows, shade
 
 _CURVES = 5
 _DATA = "expert data (share of states)"
@@ -79,34 +80,12 @@ def error_curves(grid: xr.Dataset, variable: str = "error_count") -> Figure:
 
 def _maps(axes: Any, mdp: MDP, finite_horizon: bool) -> None:
     require(mdp.grid is not None and mdp.reward is not None, "maps need an MDP with a grid and a reward")
-    assert mdp.grid is not None
     walker, _, value, _ = experts([mdp], finite_horizon)[0]
     reward = mdp.reward if mdp.reward.ndim == 1 else mdp.reward.max(1)
-    for axis, values, title in zip(
-        axes, (value, reward, reward), ("true value", "true reward", "expert policy"), strict=True
-    ):
-        faint = title == "expert policy"
-        image = axis.imshow(values.reshape(mdp.grid), cmap="Oranges" if faint else "viridis", alpha=0.5 if faint else 1)
-        axis.set(xticks=[], yticks=[])
-        axis.spines[:].set_visible(True)
-        label(axis, title=title)
-        if not faint:
-            axis.figure.colorbar(image, ax=axis, shrink=0.7, pad=0.02).ax.tick_params(labelsize=7)
-    states = np.arange(len(value))
-    (row, column), (to_row, to_column) = (
-        np.divmod(at, mdp.grid[1]) for at in (states, np.where(walker.successor < 0, states, walker.successor))
-    )
-    axes[2].quiver(
-        column,
-        row,
-        to_column - column,
-        to_row - row,
-        angles="xy",
-        scale_units="xy",
-        scale=1.7,
-        pivot="middle",
-        width=0.007,
-    )
+    shade(axes[0], mdp, value, "true value")
+    shade(axes[1], mdp, reward, "true reward")
+    shade(axes[2], mdp, reward, "expert policy", faint=True)
+    arrows(axes[2], mdp, walker.successor)
 
 
 def task_maps(mdp: MDP) -> Figure:
