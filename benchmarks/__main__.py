@@ -13,6 +13,7 @@ SUITES = (
     "wide",
     "held-out",
     "routes",
+    "mixtures",
     "overheads",
     "sampling",
     "scale",

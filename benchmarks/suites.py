@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import jaxirl as ji
-from benchmarks import accuracy, coverage, exploration, overheads, peers, routes, sampling, scale
+from benchmarks import accuracy, coverage, exploration, mixtures, overheads, peers, routes, sampling, scale
 from jaxirl import benchmark
 from jaxirl.benchmark import measure
 
@@ -53,13 +53,14 @@ RATIOS: dict[str, Any] = {
     "wide": partial(benchmark.wide, families=benchmark.FAMILIES | {"Taxi": taxi}),
     "held-out": held_out,
     "routes": routes.suite,
+    "mixtures": mixtures.suite,
 }
 FIGURES = {
     "overheads": overheads.MEASURES,
     "sampling": sampling.MEASURES,
     "exploration": exploration.MEASURES,
-    "scale": (*scale.MEASURES, *routes.MEASURES),
-    "accuracy": accuracy.MEASURES,
+    "scale": (*scale.MEASURES, *routes.MEASURES, *mixtures.MEASURES),
+    "accuracy": (*accuracy.MEASURES, mixtures.labyrinth),
     "coverage": coverage.MEASURES,
 }
 
