@@ -154,7 +154,7 @@ def test_bad_input_is_named(options, message):
 
 
 def test_the_command_stops_with_confidence_and_reports_transfer(jaxirl, tmp_path):
-    assert jaxirl("explore --env obstacle-grid --confident --epsilon 1 --seeds 2 --transfer-to swapped")[0] == 0
+    assert jaxirl("explore --env obstacle-grid --stop confident --epsilon 1 --seeds 2 --transfer-to swapped")[0] == 0
     summary = pd.read_csv(tmp_path / "results/explore/summary.csv").iloc[0]
     assert summary["value_gap"] <= summary["value_bound"] <= 1
     assert summary["stopped"] == 2

@@ -4,6 +4,8 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import typer
+
 from jaxirl.cli import common
 from jaxirl.cli.common import option
 
@@ -15,6 +17,7 @@ _STRATEGIES = (
 
 
 def explore(
+    rule: Annotated[str | None, typer.Argument(hidden=True)] = None,  # the word after --stop, as a flag takes no value
     env: Annotated[list[str] | None, option(_ENVS, "NAME")] = None,
     model_column: common.ModelColumns = None,
     order: common.Order = None,
@@ -27,9 +30,11 @@ def explore(
     max_samples: Annotated[int | None, option("The budget. [default: the paper's]", "N")] = None,
     horizon: Annotated[int | None, option("The length of an episode. [default: the environment's]", "N")] = None,
     threshold: Annotated[float, option("The regret that counts as success.", "X")] = 0.4,
-    stop: Annotated[bool, option("End each seed at the threshold.", None, "--stop")] = False,
-    confident: Annotated[
-        bool, option("End each seed once its value is within --epsilon of the expert's.", None, "--confident")
+    stop: Annotated[
+        bool,
+        option(
+            "End each seed at the threshold; or as --stop confident, within --epsilon of the expert.", None, "--stop"
+        ),
     ] = False,
     epsilon: Annotated[
         float | None, option("In units of a step's largest reward. Alone, it stops by the paper's rule.", "X")
@@ -57,7 +62,9 @@ def explore(
     from jaxirl.exploration.strategies import STRATEGIES
     from jaxirl.files.models import read_features, read_model
 
-    require(not (stop and confident), "give --stop or --confident, not both")
+    require(stop or not rule, f"unexpected argument {rule!r}")
+    require_choice("stopping rule", rule or "regret", ("regret", "confident"))
+    confident = rule == "confident"
     usual = ["aceirl"] if confident else ["aceirl", "aceirl-paper", "greedy", "random", "follow-expert"]
     names = list(dict.fromkeys(common.items(env) or ["double-chain"]))
     strategies = list(dict.fromkeys(common.items(strategy) or usual))
@@ -83,7 +90,7 @@ def explore(
         "seeds": seeds,
         "horizon": horizon,
         "threshold": threshold,
-        "stop": "regret" if stop else "confident" if confident else None,
+        "stop": (rule or "regret") if stop else None,
     }
     choices |= {"epsilon": epsilon, "delta": delta, "expert_error": expert_error}
     changes = common.items(transfer_to) or []

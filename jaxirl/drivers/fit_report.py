@@ -180,7 +180,11 @@ def _timescale(result: xr.Dataset) -> Iterator[str]:
             )
         return
     line = f"Best {x}: {result[f'best_{x}'].item():g}. Plausible: {_runs(tried, plausible)}."
-    if f"{x}_low" in result:
+    if len(tried) == 1 and "learned_discount" in result:
+        line = f"Learned discount: {float(result['learned_discount']):.4g}."
+    if len(tried) == 1 and "learned_discount" not in result:
+        line = f"The {x} is taken to be {tried[0]:g}."
+    elif f"{x}_low" in result:
         line += f" 95% interval: {float(result[f'{x}_low']):.4g} to {float(result[f'{x}_high']):.4g}."
     yield line
     lowest, highest = RANGE if x == "discount" else (1, np.inf)

@@ -116,5 +116,5 @@ def cross_validate(
     result = refit.drop_vars(["discount", "horizon", "spread"], errors="ignore")
     result = result.rename(status="fit_status", converged="fit_converged").assign(variables).assign_coords(batch.coords)
     record = json.loads(refit.attrs["settings"]) | {"folds": 0 if tested else split.n_folds, "seed": seed}
-    record |= {"bootstrap": 0, "episodes": case.demos.n_episodes, "score": LIKELIHOOD}
+    record |= {"bootstrap": 0, "episodes": Split.dealt(case.demos, seed).episodes, "score": LIKELIHOOD}
     return result.assign_attrs(kind="cross-validation", settings=to_json(record))

@@ -196,5 +196,5 @@ def cross_validate(batch: Batch, listed: list[Newton], split: Split, whole: list
     result = refit.drop_vars(["discount", "horizon"], errors="ignore")
     result = result.rename(status="fit_status", converged="fit_converged").assign(variables).assign_coords(batch.coords)
     record = json.loads(refit.attrs["settings"]) | {"folds": split.n_folds * (whole is listed), "seed": split.seed}
-    record |= {"bootstrap": 0, "episodes": whole[0].pool.demos.n_episodes, "score": LIKELIHOOD}
+    record |= {"bootstrap": 0, "episodes": Split.dealt(whole[0].pool.demos, split.seed).episodes, "score": LIKELIHOOD}
     return result.assign_attrs(kind="cross-validation", settings=to_json(record))

@@ -13,6 +13,7 @@ from jaxirl.drivers.fitting.cases import refuse_terminal_features
 from jaxirl.drivers.gathering import as_model, states_named
 from jaxirl.drivers.pooling.likelihoods import ByGoal, Telescoped, Terms
 from jaxirl.drivers.pooling.worlds import World
+from jaxirl.drivers.remembering import varies_by_step
 from jaxirl.errors import require
 from jaxirl.files.models import with_feature_table
 from jaxirl.inputs import labels
@@ -42,6 +43,10 @@ def models_of(model: Any, features: Any, demos: Demonstrations) -> dict[Any, MDP
         table = as_labelled(features[name] if isinstance(features, Mapping) else features)
         mdp = as_model(each, states_named([demos], table))
         require(mdp.dynamics.n_steps is None, "goals and contexts need dynamics that do not vary by step")
+        require(
+            mdp.history is None and not varies_by_step(table),
+            "goals and contexts take no memory, and no features by step",
+        )
         mdps[name] = mdp if table is None else with_feature_table(mdp, table, own_states=len(given) == 1)
     return mdps
 
