@@ -14,9 +14,17 @@ import jaxirl as ji
 
 STORED = Path(__file__).parent / "data" / "format-1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
+SECOND = STORED.with_name("format-2")
+RESULTS = {
+    folder / name: expected
+    for folder in (STORED, SECOND)
+    for name, expected in json.loads((folder / "expected.json").read_text()).items()
+}
 SWEEP = {"size": 4, "environments": 2, "coverage": [0.3, 0.6], "discount": [0.2, 0.9], "progress": False}
 FIGURES = {
     "fit": [ji.plot.policy],
+    "counterfactual": [ji.plot.counterfactual],
+    "flows": [ji.plot.flows],
     "cross-validation": [ji.plot.held_out, ji.plot.policy, ji.plot.reward],
     "sweep": [ji.plot.error_curves, ji.plot.best_discount, ji.plot.validation_gap],
     "explore": [ji.plot.regret_curves],
@@ -24,16 +32,19 @@ FIGURES = {
 }
 
 
-@pytest.mark.parametrize("name", EXPECTED)
-def test_a_result_opens_whole_and_is_saved_again(name, tmp_path):
-    result, raw = ji.load(STORED / name), xr.load_dataset(STORED / name, engine="h5netcdf")
-    assert set(result.variables) >= set(EXPECTED[name]["variables"])
+@pytest.mark.parametrize("path", RESULTS, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_result_opens_whole_and_is_saved_again(path, tmp_path):
+    result, raw = ji.load(path), xr.load_dataset(path, engine="h5netcdf")
+    assert set(result.variables) >= set(RESULTS[path]["variables"])
     for variable in raw.variables:
         xr.testing.assert_equal(result[variable], raw[variable])
     ji.save(result, tmp_path / "again.nc")
     xr.testing.assert_identical(ji.load(tmp_path / "again.nc"), result)
     single = result.isel(discount=0, missing_dims="ignore") if result.attrs["kind"] == "fit" else result
-    for draw in FIGURES.get(result.attrs["kind"], []):
+    if "log_likelihood" in RESULTS[path]:
+        log = SECOND / "trips.csv" if "offered" in result else STORED / "log.csv"
+        assert ji.score(result, log).log_likelihood == pytest.approx(RESULTS[path]["log_likelihood"])
+    for draw in FIGURES.get(result.attrs["kind"], []) if "offered" not in result else [ji.plot.reward]:
         assert any(axis.has_data() for axis in draw(single).axes)
 
 
@@ -45,9 +56,10 @@ def test_a_fit_is_scored_and_transferred_as_it_was(name):
         assert ji.transfer(fit, ji.envs.make("machine")).value.mean() == pytest.approx(expected["value"], abs=1e-6)
 
 
-def test_an_explorer_resumes():
-    explorer = ji.Explorer.load(STORED / "explorer.nc")
-    before = ji.load(STORED / "explorer.nc").visits
+@pytest.mark.parametrize("folder", [STORED, SECOND], ids=lambda folder: folder.name)
+def test_an_explorer_resumes(folder):
+    explorer = ji.Explorer.load(folder / "explorer.nc")
+    before = ji.load(folder / "explorer.nc").visits
     after = explorer.run(gymnasium.make("FrozenLake-v1", is_slippery=False), lambda state, step: 1, rounds=1).visits
     assert (after >= before).all()
     assert (after - before).sel(step=0).sum() == 1
