@@ -1,11 +1,16 @@
 """Write api.md from the docstrings: python docs/build_api.py"""
 
+import ast
+import dataclasses
+import enum
 import inspect
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
 import jaxirl as ji
+from jaxirl import shapes
 from jaxirl.files.models import with_feature_table
 from jaxirl.runtime.options import Runtime
 
@@ -28,13 +33,36 @@ MEMBERS = {
 _BUILT_BY_METHODS = ("Dynamics", "Demonstrations", "InputError", "Knowledge", "Method", "Prior", "Strategy")
 
 
+def _definition(item: Any) -> Any:
+    return ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(item)))).body[0]
+
+
+def _fields(item: type) -> list[str]:
+    """With their types and defaults as the source spells them."""
+    written = {
+        line.target.id: ast.unparse(line)
+        for base in reversed(item.__mro__)
+        if base.__module__.startswith("jaxirl")
+        for line in _definition(base).body
+        if isinstance(line, ast.AnnAssign)
+    }
+    parameters = inspect.signature(item).parameters.values()
+    listed = [re.sub(r"field\(default=(.*), (metadata|kw_only)=.*", r"\1", written[each.name]) for each in parameters]
+    by_position = sum(each.kind != each.KEYWORD_ONLY for each in parameters)
+    return listed[:by_position] + ["*"] * (by_position < len(listed)) + listed[by_position:]
+
+
+def signature(name: str, item: Any) -> str:
+    if name in _BUILT_BY_METHODS or isinstance(item, enum.EnumType):
+        return name
+    if dataclasses.is_dataclass(item) or hasattr(item, "_fields"):
+        return f"{name}({', '.join(_fields(item))})"
+    function = _definition(item.__init__ if inspect.isclass(item) else item)
+    returns = "" if inspect.isclass(item) else f" -> {ast.unparse(function.returns)}"
+    return f"{name}({re.sub('^(self|cls)(, )?', '', ast.unparse(function.args))}){returns}"
+
+
 def entry(name: str, item: Any) -> str:
-    call = ""
-    if name not in _BUILT_BY_METHODS and not (inspect.isclass(item) and name.startswith("kernels.")):
-        parameters = [
-            p.replace(annotation=p.empty) for p in inspect.signature(item).parameters.values() if p.name != "self"
-        ]
-        call = str(inspect.Signature(parameters))
     text = inspect.getdoc(item) or ""
     text = re.sub(
         r"^Args:\n((?: .*\n?)+)",
@@ -43,12 +71,16 @@ def entry(name: str, item: Any) -> str:
         flags=re.M,
     )
     text = re.sub(r"^(>>> .*)", r"```pycon\n\1\n```", text, count=1, flags=re.M | re.S)
-    return f"### {name}\n\n`{name}{call}`\n\n{text}".rstrip() + "\n"
+    return f"### {name}\n\n`{signature(name, item)}`\n\n{text}".rstrip() + "\n"
 
 
 def render() -> str:
     parts = [
         "# API reference\n\nBuilt from the docstrings by `python docs/build_api.py`. The tests run its examples.\n"
+        "[Results](results.md#fields) lists the fields of every Dataset. These types say an array's shape:\n",
+        "```text\n"
+        + "\n".join(re.findall(r"^\w+ = (?:Float|Shaped)\[.*", inspect.getsource(shapes), re.M))
+        + "\n```\n",
     ]
     modules = [name for name in ji.__all__ if inspect.ismodule(getattr(ji, name))]
     parts.append("## jaxirl\n")
