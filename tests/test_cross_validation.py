@@ -50,6 +50,7 @@ def test_the_horizon_of_a_myopic_agent_is_found():
     np.testing.assert_allclose(ji.transfer(result, mdp).policy, result.policy, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_defaults_halve_the_papers_errors():
     ours, theirs = [], []
     for mdp, demos in sweep_data("objectworld-linear", 2, [0.3]):

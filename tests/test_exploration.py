@@ -164,3 +164,13 @@ def test_table_a1():
     assert distance[:-1].max() <= 3
     if distance.iloc[-1] > 3:
         pytest.xfail(f"full AceIRL on the obstacle grid is {distance.iloc[-1]:.2f} standard errors off: docs/aceirl.md")
+
+
+@pytest.mark.slow
+def test_table_a1_in_quick_form():
+    from jaxirl.experiments import aceirl
+
+    runs = [run for run in aceirl.paper_runs() if (run.env, run.episodes_per_round) == ("double-chain", 50)][:4]
+    table = aceirl.table_a1(aceirl.compare(runs, None, stop="regret", seeds=20, progress=False))
+    assert table["strategy"].tolist() == ["uniform", "random", "greedy", "aceirl-paper"]
+    assert table["z"].abs().max() <= 3

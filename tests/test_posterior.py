@@ -55,6 +55,7 @@ def test_the_posterior_of_a_weight_and_the_discount_matches_quadrature():
     assert_follows(np.log(fit.discount_draws / (0.9999 - fit.discount_draws)), logit[0], density.sum(0))
 
 
+@pytest.mark.slow
 def test_simulation_based_calibration():
     """On more states than get the exact determinant at every step, some of them terminal."""
     rng, grid, logs = np.random.default_rng(0), ji.envs.make("gridworld-simple", size=6), []
@@ -73,6 +74,7 @@ def test_simulation_based_calibration():
         assert stats.kstest(ranks, "uniform").pvalue > 0.005
 
 
+@pytest.mark.slow
 def test_the_numpy_sampler_draws_from_the_same_posterior():
     grid = ji.envs.make("gridworld-simple", size=6)
     demos = ji.envs.simulate(grid, ji.solve(grid, discount=0.9, temperature=0.3).policy, episodes=5, length=6)

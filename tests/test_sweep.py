@@ -52,10 +52,13 @@ def test_the_published_lp_table():
 
 
 @pytest.mark.slow
-def test_the_published_maxent_table():
+@pytest.mark.parametrize(
+    ("tasks", "cells"), [(ji.envs.TASKS, 24), (ji.envs.TASKS[::2], 16)], ids=["whole", "quick_form"]
+)
+def test_the_published_maxent_table(tasks, cells):
     axes = {"coverage": [0.4, 1.6], "horizon": published.MAXENT_HORIZONS}
-    table = horizon.comparison(ji.sweep(list(ji.envs.TASKS), ["maxent-paper"], validate=False, progress=False, **axes))
-    assert len(table) == 24
+    table = horizon.comparison(ji.sweep(list(tasks), ["maxent-paper"], validate=False, progress=False, **axes))
+    assert len(table) == cells
     assert (table["z"].abs() <= 3).mean() >= 0.9
 
 
