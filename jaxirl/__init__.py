@@ -6,7 +6,7 @@ Names load on first use, so `import jaxirl` is instant and changes no global set
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from jaxirl import baseline, distances, envs, kernels, plot, theory
