@@ -17,7 +17,9 @@ settings.load_profile("quick")
 def pytest_configure(config):
     """Unoptimised programs compile in a third of the time. The slow tests, and the notebooks, run optimised ones."""
     if config.option.markexpr == "not slow":
-        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
+        # Later versions lack this flag, and XLA aborts on one that it does not know.
+        emitters = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + emitters)
 
 
 @pytest.fixture(scope="session", autouse=True)
